@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
+
+.PHONY: install pretrain test test-all test-external test-gpu acceptance lint bench lock
+
+install: $(READY)
+
+$(READY): requirements.txt setup.py
+	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 12) or sys.exit("paddle-trainer needs Python 3.10, 3.11 or 3.12, and $(PYTHON) is %d.%d. Try: make PYTHON=python3.12" % sys.version_info[:2])'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $$(grep '^uv==' requirements.txt)
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.txt
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --editable .
+	@touch $@
+
+pretrain: $(READY)
+	$(BIN)/pdtrain run configs/quickstart.yaml
+
+test: $(READY)
+	$(PYTEST) -n 2
+
+test-external: $(READY)
+	$(PYTEST) -n 2 --dist loadfile -m 'external and not acceptance'
+
+test-all: test test-external
+
+test-gpu: $(READY)
+	$(PYTEST) -m gpu
+
+acceptance: $(READY)
+	$(PYTEST) -s --timeout 7200 -m acceptance
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY) .venv-peers/.ready
+	$(BIN)/python -m benchmarks
+
+.venv-peers/.ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
+	@touch $@
+
+lock: $(READY)
+	echo uv | $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
+		--extra cpu --extra s3 --extra dev setup.py - -o requirements.txt

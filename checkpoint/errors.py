@@ -1,0 +1,33 @@
+"""What can go wrong with a checkpoint. Every message is written for the user."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be read or written."""
+
+
+class NotACheckpoint(CheckpointError, FileNotFoundError):
+    """The path is missing, or holds something else."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """The bytes were read, and they are not the bytes that were saved."""
+
+
+class NewerFormat(CheckpointError):
+    """A later release wrote this checkpoint. It is sound, as far as we know."""
+
+
+class FolderBusy(CheckpointError):
+    """Another live job writes to the run folder."""
+
+
+class SaveFailed(CheckpointError):
+    """Nothing was published; earlier checkpoints are as they were."""
+
+
+class NonFiniteState(SaveFailed):
+    """A weight or moment holds NaN or infinity."""
+
+
+class TornSnapshot(SaveFailed):
+    """Live memory changed under the writer without being announced."""

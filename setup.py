@@ -1,0 +1,61 @@
+import sys
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+if not (3, 10) <= sys.version_info[:2] <= (3, 12):
+    found = ".".join(map(str, sys.version_info[:2]))
+    sys.exit(f"paddle-trainer needs Python 3.10, 3.11 or 3.12, and this is {found}.")
+
+setup(
+    name="paddle-trainer",
+    version="0.1.0",
+    description="A PaddlePaddle trainer that ends with the same bits however often it is killed",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10,<3.13",
+    packages=find_packages(include=["trainer*", "checkpoint*"]),
+    package_data={"trainer": ["py.typed", "cli/templates/*.yaml"], "checkpoint": ["py.typed"]},
+    entry_points={"console_scripts": ["pdtrain = trainer.cli:main"]},
+    install_requires=[
+        "paddlenlp==3.0.0b4",
+        # PaddleNLP imports these without declaring them, or breaks on versions outside these bounds.
+        "aistudio-sdk==0.2.6",
+        "datasets>=3,<5",
+        "huggingface_hub>=0.26,<1",
+        "pip",
+        "pyarrow>=15,<22",
+        "setuptools",
+        # Our own.
+        "filelock>=3.12",
+        "fsspec>=2024.6",
+        "jinja2>=3.1",
+        "matplotlib>=3.7",
+        "ml_dtypes>=0.4",
+        "numpy>=1.26,<2",
+        "pydantic>=2.7,<3",
+        "rich>=13",
+        "ruamel.yaml>=0.18",
+        "safetensors>=0.5",
+        "tensorboardX>=2.6",
+        "tokenizers>=0.21,<0.22",
+        "typer>=0.15",
+        "xxhash>=3.4",
+    ],
+    extras_require={
+        "cpu": ["paddlepaddle>=3.3.1,<3.4"],
+        "gpu": ["paddlepaddle-gpu>=3.3.1,<3.4"],
+        "s3": ["s3fs>=2024.6"],
+        "dev": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "tensorboard",
+        ],
+    },
+)

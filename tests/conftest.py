@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from trainer.runtime.cpu import prefer_fast_kernels
+
+# Tests run two at a time, and threads that wait for a busy core slow Paddle down many times over.
+os.environ["OMP_NUM_THREADS"] = "1"
+prefer_fast_kernels()
+# Subprocesses import the helpers under tests/.
+ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = str(ROOT)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside data. Tests that use it are marked `external`, and fail without it."""
+    folder = Path(os.environ.get("PDTRAIN_SHARED", ROOT.parent / "shared"))
+    assert folder.is_dir(), f"{folder} is missing; set PDTRAIN_SHARED"
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def token_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PDTRAIN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))

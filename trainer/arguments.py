@@ -1,0 +1,296 @@
+"""`TrainingArguments`: the one schema behind config files, flags, Python and the reference page."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from trainer.config.paddlenlp_keys import PaddleNLPKeys
+from trainer.config.schema import (
+    BadKey,
+    ByteCount,
+    Count,
+    Duration,
+    Fraction,
+    Names,
+    OnResume,
+    Positive,
+    Rate,
+    coerce,
+    declared_types,
+    key,
+)
+from trainer.config.task_keys import TaskKeys
+from trainer.logs import logger
+
+FREE, REFUSED, DERIVED, UNTRACKED = OnResume.FREE, OnResume.REFUSED, OnResume.DERIVED, OnResume.UNTRACKED
+
+Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
+Schedule = Literal["linear", "cosine", "polynomial", "constant", "constant_with_warmup"]
+Optim = Literal["adamw", "adam", "lamb", "momentum", "sgd"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Epochs = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+# fmt: off
+@dataclass
+class TrainingArguments(TaskKeys, PaddleNLPKeys):
+    output_dir: str = key(
+        "runs/default", "Run", UNTRACKED, "The run folder: checkpoints, metrics and events.")
+    max_steps: int = key(
+        -1, "Run", DERIVED, "Optimizer steps in all. When positive, it wins over `num_train_epochs`.")
+    num_train_epochs: Epochs = key(
+        1.0, "Run", DERIVED, "Passes over the data.")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = key(
+        42, "Run", REFUSED, "Seeds the model, dropout, the data order and draws in datasets.")
+    device: str = key(
+        "auto", "Run", FREE, "`auto`, `cpu`, `gpu` or `gpu:N`. Without a GPU, `gpu` falls back to the CPU and says so.")
+    no_cuda: bool = key(
+        False, "Run", FREE, "The same as `device: cpu`.")
+    num_threads: Positive | None = key(
+        None, "Run", DERIVED, "CPU threads. Default: the recorded count, else `OMP_NUM_THREADS`, else every core.")
+    deterministic: bool = key(
+        True, "Run", REFUSED, "Ask for deterministic GPU kernels. CPU kernels always are.")
+    do_train: bool = key(
+        False, "Run", UNTRACKED, "For your script to read.")
+    do_eval: bool = key(
+        False, "Run", UNTRACKED, "For your script to read; an evaluation strategy turns it on.")
+    do_predict: bool = key(
+        False, "Run", UNTRACKED, "For your script to read.")
+
+    frozen_weights: Names = key(
+        [], "Model", DERIVED, "Parameters that are not trained: names, layer names or globs.")
+    recompute: bool = key(
+        False, "Model", REFUSED, "Recompute activations in the backward pass, to save memory.")
+    ema_decay: Fraction | None = key(
+        None, "Model", REFUSED, "Keep an exponential average of the weights, with this decay.")
+    fp16: bool = key(
+        False, "Model", REFUSED, "float16 mixed precision with a loss scaler. GPU only.")
+    bf16: bool = key(
+        False, "Model", REFUSED, "bfloat16 mixed precision. GPU only.")
+    fp16_opt_level: Literal["O1", "O2"] = key(
+        "O1", "Model", REFUSED, "`O2` keeps half-precision weights beside float32 masters.")
+    scale_loss: Rate = key(
+        32768.0, "Model", REFUSED, "The first loss scale under `fp16`.")
+    amp_custom_black_list: Names = key(
+        [], "Model", REFUSED, "Operators that always run in float32.")
+    amp_custom_white_list: Names = key(
+        [], "Model", REFUSED, "Operators that always run in half precision.")
+
+    per_device_train_batch_size: Positive = key(
+        8, "Data", DERIVED, "Samples in one micro-batch.")
+    gradient_accumulation_steps: Positive = key(
+        1, "Data", DERIVED, "Micro-batches in one step, on each rank.")
+    dataloader_shuffle: bool = key(
+        True, "Data", REFUSED, "A new order in each epoch.")
+    dataloader_drop_last: bool = key(
+        False, "Data", REFUSED, "Leave out an epoch's last step when it is short of the global batch.")
+    dataloader_num_workers: Count = key(
+        0, "Data", FREE, "Processes that prepare batches ahead of the loop.")
+    group_by_length: bool = key(
+        False, "Data", REFUSED, "Put samples of like length in one step, to pad less.")
+    label_names: Names = key(
+        [], "Data", REFUSED, "The batch keys that hold labels. Default: `labels`, or start and end positions.")
+    remove_unused_columns: bool = key(
+        True, "Data", FREE, "Drop the columns of a `datasets.Dataset` that the model does not take.")
+
+    optim: Optim = key(
+        "adamw", "Optimizer", REFUSED, "The optimizer.")
+    learning_rate: Rate = key(
+        5e-5, "Optimizer", REFUSED, "The peak learning rate.")
+    min_learning_rate: Rate | None = key(
+        None, "Optimizer", REFUSED, "Where a decaying schedule ends. Default: 0, or `lr_end` for `polynomial`.")
+    lr_scheduler_type: Schedule = key(
+        "linear", "Optimizer", REFUSED, "The schedule after warmup.")
+    warmup_steps: Count = key(
+        0, "Optimizer", REFUSED, "Steps of linear warmup. When positive, it wins over `warmup_ratio`.")
+    warmup_ratio: Share = key(
+        0.0, "Optimizer", REFUSED, "Warmup as a share of all steps.")
+    decay_steps: Count | None = key(
+        None, "Optimizer", REFUSED, "The step at which decay ends. Default: the last. Set it to extend a run freely.")
+    num_cycles: Rate = key(
+        0.5, "Optimizer", REFUSED, "Waves in the `cosine` schedule.")
+    lr_end: Rate = key(
+        1e-7, "Optimizer", REFUSED, "Where the `polynomial` schedule ends.")
+    power: Rate = key(
+        1.0, "Optimizer", REFUSED, "Exponent of the `polynomial` schedule.")
+    weight_decay: Rate = key(
+        0.0, "Optimizer", REFUSED, "Applied to all parameters without `bias` or `norm` in their name.")
+    adam_beta1: Fraction = key(
+        0.9, "Optimizer", REFUSED, "For AdamW, Adam and LAMB.")
+    adam_beta2: Fraction = key(
+        0.999, "Optimizer", REFUSED, "For AdamW, Adam and LAMB.")
+    adam_epsilon: Rate = key(
+        1e-8, "Optimizer", REFUSED, "For AdamW, Adam and LAMB.")
+    momentum: Fraction = key(
+        0.9, "Optimizer", REFUSED, "For `optim: momentum`.")
+    max_grad_norm: float = key(
+        1.0, "Optimizer", REFUSED, "Clip the gradients' global norm to this. 0 turns clipping off.")
+
+    evaluation_strategy: Strategy = key(
+        "no", "Evaluation", FREE, "When to evaluate during training. `eval_steps` alone implies `steps`.")
+    eval_steps: Positive | None = key(
+        None, "Evaluation", FREE, "Steps between evaluations. Default: `logging_steps`.")
+    per_device_eval_batch_size: Positive = key(
+        8, "Evaluation", FREE, "Samples in one evaluation batch.")
+    max_evaluate_steps: int = key(
+        -1, "Evaluation", FREE, "When positive, evaluate only this many batches.")
+    prediction_loss_only: bool = key(
+        False, "Evaluation", FREE, "Keep no predictions, and so compute no metric but the loss.")
+    metric_for_best_model: str | None = key(
+        None, "Evaluation", REFUSED, "Save and keep the checkpoint that is best by this metric.")
+    greater_is_better: bool | None = key(
+        None, "Evaluation", REFUSED, "Default: false for a loss or a perplexity, else true.")
+    load_best_model_at_end: bool = key(
+        False, "Evaluation", FREE, "End with the best weights in the model. The metric defaults to the loss.")
+
+    logging_strategy: Strategy = key(
+        "steps", "Logging", FREE, "When to log the training loss.")
+    logging_steps: Positive = key(
+        500, "Logging", FREE, "Steps between log lines. The last step is logged too.")
+    logging_first_step: bool = key(
+        False, "Logging", FREE, "Also log step 1.")
+    disable_tqdm: bool | None = key(
+        None, "Logging", FREE, "Plain lines instead of progress bars, also on a terminal.")
+    report_to: Names = key(
+        [], "Logging", FREE, "`visualdl`, `tensorboard`, `all` or `none`.")
+    logging_dir: str | None = key(
+        None, "Logging", UNTRACKED, "Where the reporters write. Default: `output_dir/logs`.")
+
+    save_strategy: Strategy = key(
+        "steps", "Saving", FREE, "When to save. The last step and a preemption always save.")
+    save_steps: Count = key(
+        500, "Saving", FREE, "Steps between saves.")
+    save_interval: Duration | Literal["auto"] | None = key(
+        None, "Saving", FREE, "Also save by the clock: `10m`, or `auto` to choose from cost and past interruptions.")
+    save_total_limit: Count | None = key(
+        None, "Saving", FREE, "Keep this many of the newest checkpoints, beside the best and milestones. Default: all.")
+    keep_every_steps: Positive | None = key(
+        None, "Saving", FREE, "Save, and keep for good, every step that is a multiple of this.")
+    async_save: bool = key(
+        True, "Saving", FREE, "Write in the background while training goes on.")
+    max_shard_size: ByteCount = key(
+        2 * 10**9, "Saving", FREE, "Split tensor files that would be larger than this, such as `500MB`.")
+    mirror_dir: str | None = key(
+        None, "Saving", UNTRACKED, "A path or fsspec URL that gets a copy of each checkpoint.")
+    mirror_total_limit: Count | None = key(
+        None, "Saving", FREE, "`save_total_limit` for the mirror. Default: the same.")
+
+    resume_from_checkpoint: bool | str | None = key(
+        None, "Recovery", UNTRACKED, "Begin from this checkpoint. It applies once; restarts continue from the newest.")
+    overwrite_output_dir: bool = key(
+        False, "Recovery", UNTRACKED, "Set the folder's checkpoints aside and begin anew. It applies once.")
+    allow_changes: Names = key(
+        [], "Recovery", UNTRACKED, "Settings that may differ from the checkpoint's although they alter the result.")
+    max_runtime: Duration | None = key(
+        None, "Recovery", FREE, "Save and exit 75 this long after the process started.")
+    hang_timeout: Duration | None = key(
+        None, "Recovery", FREE, "Dump every thread's stack and exit 1 when no step ends for this long.")
+    max_rollbacks: Count = key(
+        0, "Recovery", FREE, "How often a NaN or a loss spike may roll the run back and skip the batches behind it.")
+    spike_patience: Positive = key(
+        5, "Recovery", FREE, "Steps in a row with an outlying loss that make a spike.")
+
+    sharding: str = key(
+        "", "Several processes", FREE, "`stage1` divides the optimizer state among the ranks.")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        super().__post_init__()
+        self._apply_implications()
+        self._check_combinations()
+
+    def _check_types(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            # A subclass's own fields are its own business.
+            if "on_resume" in field.metadata and value is not field.default:
+                setattr(self, field.name, coerce(field.name, declared_types(TrainingArguments)[field.name], value))
+
+    def _apply_implications(self) -> None:
+        self.output_dir = os.path.expanduser(self.output_dir)
+        if isinstance(self.resume_from_checkpoint, str) and self.resume_from_checkpoint.lower() in ("true", "false"):
+            self.resume_from_checkpoint = self.resume_from_checkpoint.lower() == "true"
+        if self.eval_steps and self.evaluation_strategy == "no":
+            self.evaluation_strategy = "steps"
+        if self.evaluation_strategy == "steps" and not self.eval_steps:
+            self.eval_steps = self.logging_steps
+        self.do_eval = self.do_eval or self.evaluation_strategy != "no"
+        if self.load_best_model_at_end and not self.metric_for_best_model:
+            self.metric_for_best_model = "loss"
+        if self.metric_for_best_model and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith(("loss", "perplexity"))
+        if "all" in self.report_to:
+            self.report_to = ["visualdl", "tensorboard"]
+        self.report_to = [name for name in self.report_to if name != "none"]
+
+    def _check_combinations(self) -> None:
+        if not self.output_dir or "://" in self.output_dir:
+            raise BadKey("output_dir", "should be a local folder; a URL goes in mirror_dir")
+        if self.fp16 and self.bf16:
+            raise BadKey("bf16", "cannot be combined with fp16; choose one")
+        if self.device not in ("auto", "cpu", "gpu") and not self.device.removeprefix("gpu:").isdigit():
+            raise BadKey("device", f"should be auto, cpu, gpu or gpu:N, but it is {self.device!r}")
+        if (self.min_learning_rate or 0) > self.learning_rate:
+            raise BadKey("min_learning_rate", f"is above learning_rate ({self.learning_rate}); lower it")
+        if self.load_best_model_at_end and self.evaluation_strategy == "no":
+            raise BadKey("load_best_model_at_end", "needs evaluations to choose from; set eval_steps")
+        if unknown := set(self.report_to) - {"visualdl", "tensorboard"}:
+            raise BadKey("report_to", f"should be visualdl, tensorboard, all or none, but it has {min(unknown)!r}")
+        if self.sharding not in ("", "stage1", "stage2", "stage3"):
+            raise BadKey("sharding", f"should be stage1 or empty, but it is {self.sharding!r}")
+        if self.sharding in ("stage2", "stage3") and self.world_size > 1:
+            raise BadKey("sharding", f"{self.sharding} is not supported on several ranks; use stage1")
+
+    @property
+    def world_size(self) -> int:
+        return int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
+
+    @property
+    def process_index(self) -> int:
+        return int(os.environ.get("PADDLE_TRAINER_ID", 0))
+
+    @property
+    def local_process_index(self) -> int:
+        return int(os.environ.get("PADDLE_RANK_IN_NODE", 0))
+
+    @property
+    def should_log(self) -> bool:
+        return self.process_index == 0
+
+    should_save = should_log
+    dataset_world_size = world_size
+    dataset_rank = process_index
+
+    @property
+    def train_batch_size(self) -> int:
+        return self.per_device_train_batch_size
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.per_device_eval_batch_size
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        return self.warmup_steps or int(self.warmup_ratio * num_training_steps)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every key and value, without the secrets that a URL or an API key may hold."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: "<hidden>" if value and _is_secret(name) else value for name, value in values.items()}
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, default=str)
+
+    def print_config(self, args: Any = None, key: str = "") -> None:
+        """Log these arguments, or another dataclass of arguments under the title `key`."""
+        logger.info("%s configuration:", key or "Training")
+        for name, value in sorted((self.to_dict() if args in (None, self) else vars(args)).items()):
+            logger.info("  %s: %s", name, value)
+
+
+def _is_secret(name: str) -> bool:
+    return name == "mirror_dir" or name.endswith(("_api_key", "_proxy"))

@@ -1,0 +1,1 @@
+"""The configuration schema, and how files and flags become it."""

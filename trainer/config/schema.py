@@ -1,0 +1,102 @@
+"""How a configuration key is declared and checked."""
+
+import dataclasses
+import enum
+import functools
+import re
+import typing
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from trainer.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class OnResume(enum.Enum):
+    """What a changed value means to a run that is being resumed."""
+
+    FREE = "takes effect"
+    REFUSED = "refused"
+    DERIVED = "judged by its result"
+    UNTRACKED = "not compared"
+
+
+class BadKey(ConfigError):
+    """A problem with one key. Whoever read the key from a file adds the file and line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.key = key
+        self.problem = problem
+
+
+def key(default: T, group: str, on_resume: OnResume, help: str) -> T:
+    """A dataclass field that carries its own reference entry."""
+    metadata = {"group": group, "on_resume": on_resume, "help": help}
+    if isinstance(default, list | dict):
+        return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+(?:\.\d+)?)\s*(ms|min|s|m|h|d)\s*"
+_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or re.fullmatch(r"\s*[\d.e-]+\s*", value):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(r"\d+:\d\d:\d\d", text):
+        return sum(int(part) * unit for part, unit in zip(text.split(":"), (3600, 60, 1), strict=True))
+    if not re.fullmatch(f"(?:{_SPAN})+", text):
+        raise ValueError("should be a duration such as 90s, 10m or 1h30m")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_SPAN, text))
+
+
+def _byte_count(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(r"([\d.]+)\s*([kmg]i?|)b", value.strip().lower())
+    return int(float(match[1]) * _BYTES[match[2]]) if match else value
+
+
+def _names(value: Any) -> Any:
+    if value is None:
+        return []
+    return [name for name in re.split(r"[,\s]+", value) if name] if isinstance(value, str) else value
+
+
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+ByteCount = Annotated[int, Field(gt=0), BeforeValidator(_byte_count)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+Positive = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(ge=0)]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+@functools.cache
+def declared_types(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
+_adapters: dict[str, TypeAdapter] = {}
+
+
+def coerce(name: str, annotation: Any, value: Any) -> Any:
+    """The value as its declared type: "0.1" becomes a number, "yes" a boolean, and anything doubtful an error."""
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if hasattr(value, "__fspath__"):
+        value = value.__fspath__()
+    if repr(annotation) not in _adapters:
+        _adapters[repr(annotation)] = TypeAdapter(annotation)
+    try:
+        checked = _adapters[repr(annotation)].validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise BadKey(name, f"{problem}, but it is {value!r:.80}") from None
+    if isinstance(value, bool) and not isinstance(checked, bool):
+        raise BadKey(name, f"should be a number, but it is {str(value).lower()}")
+    return checked

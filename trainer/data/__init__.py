@@ -1,0 +1,1 @@
+"""Readers, the token store, the order of samples and the loader."""

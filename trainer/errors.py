@@ -1,0 +1,26 @@
+"""Errors that end a run, and the exit codes that go with them."""
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_PREEMPTED = 75
+
+
+class ConfigError(ValueError):
+    """Bad configuration or input. The message names the file, line or key, and the way out."""
+
+
+class StateMismatch(ConfigError):
+    """A saved state does not fit this model or optimizer. Nothing was changed."""
+
+
+class TrainingError(RuntimeError):
+    """The run cannot go on, for a reason that the message explains without a traceback."""
+
+
+class Preempted(SystemExit):
+    """The run was asked to stop, and saved. Starting the same command again continues it."""
+
+    def __init__(self, step: int = 0, reason: str = "") -> None:
+        super().__init__(EXIT_PREEMPTED)
+        self.step = step
+        self.reason = reason

@@ -1,0 +1,42 @@
+"""Messages for people: standard error, one plain line each, safe to print whatever text they quote."""
+
+import logging
+import re
+import sys
+import warnings
+
+logger = logging.getLogger("trainer")
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        try:
+            # Looked up each time, because a progress bar redirects it.
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def setup_logging(level: int | None = None) -> None:
+    """Send both packages' messages to standard error, unless the program has given them handlers of its own."""
+    for each in (logger, logging.getLogger("checkpoint")):
+        if not each.handlers:
+            each.addHandler(_StderrHandler())
+            each.setLevel(logging.INFO)
+            # Paddle puts a handler on the root logger, which would print every line again.
+            each.propagate = False
+        if level is not None:
+            each.setLevel(level)
+
+
+def silence_import_noise() -> None:
+    for message in ("No ccache found", "Setuptools is replacing distutils", "Distutils was imported before"):
+        warnings.filterwarnings("ignore", message=message)

@@ -1,0 +1,47 @@
+"""What this machine's processor offers. Nothing here imports Paddle, so it can run before Paddle loads."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+MATH_VARIABLES = ("MKL_DEBUG_CPU_TYPE", "MKL_CBWR")
+
+
+def _cpuinfo() -> dict[str, str]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        first_core = iter(lambda: lines.readline().strip(), "")
+        return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first_core)}
+    return {}
+
+
+def prefer_fast_kernels() -> None:
+    """Paddle's MKL uses its slowest kernels on AMD processors unless it is told that AVX2 is there."""
+    info = _cpuinfo()
+    if info.get("vendor_id") == "AuthenticAMD" and "avx2" in info.get("flags", "").split():
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+
+
+def describe_processor() -> str:
+    """Everything known to choose the CPU kernels, and with them the last bits of a sum."""
+    settings = [f"{name}={os.environ[name]}" for name in MATH_VARIABLES if name in os.environ]
+    return " ".join([_cpuinfo().get("model name", "unknown"), *settings])
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    # A container sees all of its host's cores, but may only use its quota.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def requested_threads() -> int | None:
+    """`OMP_NUM_THREADS` as the user set it."""
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    if value == "1":
+        # Importing Paddle sets it to 1 too, so ask how the process was started.
+        with contextlib.suppress(OSError):
+            return 1 if b"OMP_NUM_THREADS=1" in Path("/proc/self/environ").read_bytes().split(b"\0") else None
+    return int(value) if value.isdigit() and int(value) else None
