@@ -31,3 +31,7 @@ class NonFiniteState(SaveFailed):
 
 class TornSnapshot(SaveFailed):
     """Live memory changed under the writer without being announced."""
+
+
+class UnreadableCheckpoint(CheckpointError):
+    """The disk keeps failing to deliver a file. That says nothing about the bytes that were saved."""

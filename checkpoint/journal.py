@@ -1,0 +1,67 @@
+"""The run folder's record of what happened: events.jsonl, and progress.json for the present."""
+
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger("checkpoint")
+
+EVENTS = "events.jsonl"
+PROGRESS = "progress.json"
+METRICS = "metrics.jsonl"
+
+
+def parse_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """The JSON objects among `lines`. A kill or a power cut can leave a torn line, which is passed over."""
+    for line in lines:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(row := json.loads(line), dict):
+                yield row
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        with path.open("rb") as lines:
+            return list(parse_rows(lines))
+    except FileNotFoundError:
+        return []
+
+
+def append_row(path: Path, row: dict[str, Any]) -> None:
+    with path.open("ab+") as file:
+        size = file.tell()
+        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" * torn + json.dumps(row).encode() + b"\n")
+
+
+class Journal:
+    """No resume depends on these files, so a failure to write them never ends a run."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def record(self, event: str, **facts: Any) -> None:
+        try:
+            append_row(self.root / EVENTS, {"time": round(time.time(), 3), "event": event, **facts})
+        except OSError as error:
+            logger.warning("could not record the %s event in %s: %s", event, self.root / EVENTS, error.strerror)
+
+    def events(self) -> list[dict[str, Any]]:
+        return read_rows(self.root / EVENTS)
+
+    def set_progress(self, **facts: Any) -> None:
+        # One short write in place: replacing the file would make ext4 flush it, and the loop wait for the disk.
+        line = json.dumps({"time": round(time.time(), 3), **facts}).ljust(255) + "\n"
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(self.root / PROGRESS, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file,
+        ):
+            file.write(line)
+
+    def progress(self) -> dict[str, Any]:
+        return next(iter(read_rows(self.root / PROGRESS)), {})

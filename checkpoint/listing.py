@@ -1,0 +1,118 @@
+"""What a run folder holds. Nothing here writes, so it is safe beside a live run."""
+
+import errno
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from checkpoint import fs
+from checkpoint.errors import CheckpointError, DamagedCheckpoint, UnreadableCheckpoint
+from checkpoint.manifest import MANIFEST, Manifest, read_manifest
+
+_NAME = re.compile(r"checkpoint-([0-9]{1,18})")
+_OUR_FILES = re.compile(r"rank-\d+\.json")
+_PADDLENLP_FILES = re.compile(r".*\.(pdparams|pdopt|pth)|training_args\.bin|\.checkpoint_done.*")
+_CHECKPOINT_FILES = re.compile(r".*\.safetensors|trainer_state\.json|config\.json")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+
+@dataclass
+class Listing:
+    """Every folder named `checkpoint-<step>`, by kind."""
+
+    # Newest commit first. Their manifests are sound; their other files have not been verified.
+    committed: list[Entry] = field(default_factory=list)
+    # Ours, but the manifest is missing, damaged or unreadable.
+    broken: dict[Path, CheckpointError] = field(default_factory=dict)
+    # Written by PaddleNLP's Trainer, whole or not. Highest step first.
+    paddlenlp: list[Path] = field(default_factory=list)
+    # Anything else, a model without optimizer state included.
+    other: list[Path] = field(default_factory=list)
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def step_in_name(name: str) -> int | None:
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_paddlenlp_checkpoint(folder: Path) -> bool:
+    """Known by its own files, so that one of ours that lost its manifest never passes for it."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    ours = MANIFEST in names or any(map(_OUR_FILES.fullmatch, names))
+    return not ours and any(map(_PADDLENLP_FILES.fullmatch, names))
+
+
+class Lister:
+    """Lists one run folder, and parses a manifest again only when the file has changed."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._known: dict[str, tuple[tuple[int, ...], Entry]] = {}
+
+    def scan(self) -> Listing:
+        listing, known = Listing(), self._known
+        self._known = {}
+        names = fs.retrying(self._names, self.root)
+        steps = {name: step for name in names if (step := step_in_name(name)) is not None}
+        for name in sorted(steps, key=lambda name: -steps[name]):
+            try:
+                entry = self._entry(name, known.get(name))
+            except (FileNotFoundError, NotADirectoryError):
+                self._add_without_manifest(listing, self.root / name)
+            except DamagedCheckpoint as error:
+                listing.broken[self.root / name] = error
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                problem = f"{self.root / name / MANIFEST} cannot be read: {error.strerror}"
+                listing.broken[self.root / name] = UnreadableCheckpoint(problem)
+            else:
+                if entry.manifest.resumable and entry.step == steps[name]:
+                    listing.committed.append(entry)
+                else:
+                    listing.other.append(entry.path)
+        listing.committed.sort(key=lambda entry: -entry.manifest.sequence)
+        return listing
+
+    def _names(self) -> list[str]:
+        try:
+            return os.listdir(self.root)
+        except FileNotFoundError:
+            return []
+
+    def _entry(self, name: str, known: tuple[tuple[int, ...], Entry] | None) -> Entry:
+        status = fs.retrying(lambda: os.lstat(f"{self.root}/{name}/{MANIFEST}"), name)
+        identity = (status.st_ino, status.st_size, status.st_ctime_ns)
+        if known is None or known[0] != identity:
+            known = identity, Entry(self.root / name, read_manifest(self.root / name))
+        self._known[name] = known
+        return known[1]
+
+    def _add_without_manifest(self, listing: Listing, path: Path) -> None:
+        try:
+            names = os.listdir(path)
+        except FileNotFoundError:
+            return  # Pruned by a live run just now.
+        except NotADirectoryError:
+            listing.other.append(path)
+            return
+        if is_paddlenlp_checkpoint(path):
+            listing.paddlenlp.append(path)
+        elif not names or any(_OUR_FILES.fullmatch(name) or _CHECKPOINT_FILES.fullmatch(name) for name in names):
+            listing.broken[path] = DamagedCheckpoint(f"{path / MANIFEST} is missing")
+        else:
+            listing.other.append(path)

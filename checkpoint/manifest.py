@@ -1,0 +1,132 @@
+"""manifest.json: what a checkpoint holds, with the size and checksum of every file."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from checkpoint import fs
+from checkpoint.errors import DamagedCheckpoint, NewerFormat
+
+MANIFEST = "manifest.json"
+FORMAT = "paddle-trainer"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    xxh3_128: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    files: dict[str, FileRecord]
+    # Which files hold the tensors of "model", "optimizer" and "ema".
+    groups: dict[str, list[str]]
+    # Tied weights are stored once: the model's other names for a tensor, and the name that it is stored under.
+    aliases: dict[str, str] = field(default_factory=dict)
+    # False for the model alone.
+    resumable: bool = True
+    # The order of commits in the run folder, and the commit that this one continues (0: none).
+    sequence: int = 0
+    parent: int = 0
+    # For retention: the best evaluation's step, and the last step that a rollback is sure to accept.
+    best_step: int | None = None
+    safe_step: int | None = None
+    # The circumstances of the save. Nothing in here is training state.
+    info: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+    def to_bytes(self) -> bytes:
+        body = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def parse_json(content: bytes, where: object) -> Any:
+    try:
+        return json.loads(content.decode("utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{where} is not valid JSON: {error}") from None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return parse_manifest(fs.read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES), folder / MANIFEST)
+
+
+def parse_manifest(content: bytes, where: object) -> Manifest:
+    body = parse_json(content, where)
+    if not isinstance(body, dict) or not is_count(body.get("format_version")):
+        raise DamagedCheckpoint(f"{where} has no format version")
+    # Asked first, because a later format may check itself in another way.
+    if body["format_version"] > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{where} is in format {body['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade paddle-trainer to open it."
+        )
+    if body.pop("checksum", None) != _checksum(body):
+        raise DamagedCheckpoint(f"{where} does not match its own checksum")
+    for name, is_valid in _FIELDS.items():
+        if name not in body or not is_valid(body[name]):
+            raise DamagedCheckpoint(f"{where} has a missing or invalid {name!r}")
+    if any(name not in body["files"] for names in body["groups"].values() for name in names):
+        raise DamagedCheckpoint(f"{where} puts tensors in a file that it does not list")
+    body["files"] = {name: FileRecord(each["size"], each["xxh3_128"]) for name, each in body["files"].items()}
+    return Manifest(**{name: body[name] for name in _FIELDS})
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def is_inner_path(name: str) -> bool:
+    """Whether `name` stays inside the folder that it is joined to."""
+    return len(name) < 1024 and all(
+        part not in ("", ".", "..") and part.isprintable() and "\\" not in part and len(part.encode()) < 256
+        for part in name.split("/")
+    )
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    try:
+        return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())
+    except RecursionError:
+        return "nested too deeply"
+
+
+def _is_record(name: str, record: Any) -> bool:
+    return (
+        is_inner_path(name)
+        and isinstance(record, dict)
+        and is_count(record.get("size"))
+        and isinstance(record.get("xxh3_128"), str)
+        and re.fullmatch("[0-9a-f]{32}", record["xxh3_128"]) is not None
+    )
+
+
+def _mapping_of(is_valid: Callable[[str, Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(is_valid(*item) for item in value.items())
+
+
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "step": is_count,
+    "files": _mapping_of(_is_record),
+    "groups": _mapping_of(lambda _, names: isinstance(names, list) and all(isinstance(each, str) for each in names)),
+    "aliases": _mapping_of(lambda _, name: isinstance(name, str)),
+    "resumable": lambda value: isinstance(value, bool),
+    "sequence": is_count,
+    "parent": is_count,
+    "best_step": lambda value: value is None or is_count(value),
+    "safe_step": lambda value: value is None or is_count(value),
+    "info": lambda value: isinstance(value, dict),
+}
