@@ -31,10 +31,15 @@ class Store:
         self.journal = Journal(self.root)
         # The commit that the next save continues. Commits after it are left behind by that save.
         self.parent = 0
+        # Numbers are not used twice, even when their commits have been set aside.
+        self.highest_sequence = 0
         self._lister = Lister(self.root)
 
     def scan(self) -> Listing:
-        return self._lister.scan()
+        listing = self._lister.scan()
+        if listing.committed:
+            self.highest_sequence = max(self.highest_sequence, listing.committed[0].manifest.sequence)
+        return listing
 
     def path_of(self, step: int) -> Path:
         return self.root / checkpoint_name(step)
@@ -79,7 +84,7 @@ class Store:
         committed = self.scan().committed
 
         def publish(staging: Path, manifest: Manifest) -> None:
-            sequence = 1 + max([self.parent, *(entry.manifest.sequence for entry in committed)])
+            sequence = 1 + max(self.parent, self.highest_sequence)
             commit.seal(staging, dataclasses.replace(manifest, sequence=sequence, parent=self.parent))
             commit.move_into_place(staging, target, self._dispose_of_replaced)
             self.parent = sequence
