@@ -1,0 +1,129 @@
+"""`report_to`: keep a dashboard's file in step with metrics.jsonl, so that a restart leaves one unbroken curve.
+
+A dashboard that is open follows a file by its offset, so a file only ever grows, or gives way to one with a later
+name. After a kill it is ahead of the run; an exact resume repeats those points, and they are not written again.
+"""
+
+import collections
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from checkpoint.journal import METRICS, read_rows
+from checkpoint.manifest import is_count
+from trainer.callbacks.base import TrainerCallback
+from trainer.callbacks.dashboards import DASHBOARDS, Dashboard, Point
+from trainer.logs import logger
+
+if TYPE_CHECKING:
+    from trainer.arguments import TrainingArguments
+
+
+def reporters(args: "TrainingArguments") -> list[TrainerCallback]:
+    root = Path(args.output_dir)
+    folder = Path(args.logging_dir).expanduser() if args.logging_dir else root / "logs"
+    return [Reporter(DASHBOARDS[name](), root, folder) for name in dict.fromkeys(args.report_to) if args.should_log]
+
+
+class Reporter(TrainerCallback):
+    def __init__(self, dashboard: Dashboard, root: Path, folder: Path) -> None:
+        self._dashboard, self._root, self._folder = dashboard, root, folder
+        # Tells this run's files from those of another run that shares the folder.
+        self._suffix = f".pdtrain-{xxhash.xxh32_hexdigest(os.fsencode(os.path.relpath(root, folder)))}.log"
+        self._file: Path | None = None
+        self._last_steps: dict[str, int] = {}
+        # The points in the file that the run has not reached again, and the offset at which each begins.
+        self._ahead: collections.deque[tuple[Point, int]] = collections.deque()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._giving_up_on_error():
+            self._follow_metrics()
+
+    def on_rewind(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._giving_up_on_error():
+            self._follow_metrics()
+            self._drop_ahead()
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._file is not None:
+            with self._giving_up_on_error():
+                self._add([{"step": state.global_step, **(kwargs.get("logs") or {})}])
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._giving_up_on_error():
+            self._drop_ahead()
+
+    def _follow_metrics(self) -> None:
+        self._last_steps.clear()
+        self._ahead.clear()
+        files = self._own_files()
+        content = files[-1].read_bytes() if files else b""
+        points, end = self._dashboard.decode(content)
+        if len(files) == 1 and 0 < end == len(content):
+            self._file = files[0]
+        else:
+            self._replace_file(content[:end] or self._dashboard.header())
+        self._ahead.extend(points)
+        self._add(read_rows(self._root / METRICS))
+
+    def _add(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        records = []
+        for point in (point for row in rows for point in _points_of(row)):
+            if point.step <= self._last_steps.get(point.tag, -1):
+                continue
+            self._last_steps[point.tag] = point.step
+            if self._ahead and self._ahead[0][0].is_same(point):
+                self._ahead.popleft()
+            else:
+                self._drop_ahead()
+                records.append(self._dashboard.encode(point))
+        if records and self._file is not None:
+            with self._file.open("ab") as file:
+                file.write(b"".join(records))
+
+    def _drop_ahead(self) -> None:
+        if self._ahead and self._file is not None:
+            self._replace_file(self._file.read_bytes()[: self._ahead[0][1]])
+        self._ahead.clear()
+
+    def _replace_file(self, content: bytes) -> None:
+        old, prefix = self._own_files(), self._dashboard.prefix
+        stamps = [path.name.removeprefix(prefix).removesuffix(self._suffix) for path in old]
+        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft = self._folder / f".draft{self._suffix}"
+        draft.write_bytes(content)
+        # The old file goes first: a kill in between loses nothing that metrics.jsonl cannot give back.
+        for path in old:
+            path.unlink()
+        self._file = draft.rename(self._folder / f"{prefix}{stamp:010d}{self._suffix}")
+
+    def _own_files(self) -> list[Path]:
+        return sorted(self._folder.glob(f"{self._dashboard.prefix}*{self._suffix}"))
+
+    @contextlib.contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._file = None
+            logger.warning("report_to: cannot write to %s (%s); the next start will catch up", self._folder, error)
+
+
+def _points_of(row: Mapping[str, Any]) -> Iterator[Point]:
+    if not is_count(row.get("step")):
+        return
+    for name, value in sorted(row.items()):
+        if name != "step" and isinstance(value, int | float | np.integer | np.floating):
+            section, _, rest = name.partition("_")
+            tag = f"{section}/{rest}" if section in ("eval", "test") and rest else f"train/{name}"
+            with np.errstate(over="ignore"):
+                # Both dashboards store float32, and VisualDL reads a percent sign as a slash.
+                point = Point(tag.replace("%", "pct"), row["step"], float(np.float32(value)))
+            yield point
