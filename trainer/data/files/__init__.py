@@ -1,0 +1,8 @@
+"""Users' data files as they are: which files a setting names, and the records or documents in them."""
+
+from trainer.data.files.readers import read_documents, read_records
+from trainer.data.files.record import Record
+from trainer.data.files.sources import Source, expand
+from trainer.data.files.spreadsheet import write_csv_cell
+
+__all__ = ["Record", "Source", "expand", "read_documents", "read_records", "write_csv_cell"]

@@ -1,0 +1,74 @@
+"""Finding a table's separator and its header row, which may lie under a title."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainer.data.files.lines import Lines
+from trainer.data.files.record import MAX_RECORD_CHARACTERS, folded
+from trainer.data.files.rows import filled_width, split_plainly, split_row
+
+SEARCHED_LINES = 50
+_SEPARATORS = ",\t;|"
+
+
+@dataclass
+class Header:
+    separator: str
+    names: list[str]
+    offset: int
+    line_count: int
+    wanted: int
+    """How many of the names the caller hoped for."""
+
+
+def find_header(lines: Lines, usual_separator: str, columns: Sequence[str]) -> Header | None:
+    """The row with most of the wanted columns, or else the first that is as wide as the table. Consumes no data."""
+    separators = usual_separator + _SEPARATORS.replace(usual_separator, "")
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines.peek() or "", re.IGNORECASE):
+        separators = declared[1]
+        lines.skip()
+    wanted = {folded(column) for column in columns}
+    readings = [rows for separator in separators if (rows := _first_rows(lines, separator, wanted))]
+    if not readings:
+        return None
+    named = [row for rows in readings for index, row in enumerate(rows) if _is_named_header(rows, index)]
+    if named:
+        return max(named, key=lambda row: (row.wanted, -row.offset))
+    rows = max(readings, key=_regularity)
+    width = _usual_width(rows)
+    if _regularity(rows) == 0:
+        return rows[0]
+    # Spreadsheets pad a title with empty cells. Only pandas' index column may lack a name.
+    return next((row for row in rows if len(row.names) >= width and all(row.names[1:])), rows[0])
+
+
+def _first_rows(lines: Lines, separator: str, wanted: set[str]) -> list[Header]:
+    rows, offset, size = [], 0, 0
+    while offset < SEARCHED_LINES and size < MAX_RECORD_CHARACTERS // 16 and (line := lines.peek(offset)) is not None:
+        row = split_row(lines, offset, separator) or split_plainly(lines, offset, separator)
+        if names := [cell.strip() for cell in row.cells[: filled_width(row.cells)]]:
+            rows.append(Header(separator, names, offset, row.line_count, len(wanted & set(map(folded, names)))))
+        offset += row.line_count
+        size += len(line)
+    return rows
+
+
+def _is_named_header(rows: list[Header], index: int) -> bool:
+    """One wanted name is not enough right under a full row, where it may be a value such as the label "question"."""
+    row, above = rows[index], rows[index - 1]
+    adjoins = index > 0 and above.offset + above.line_count == row.offset
+    in_the_data = adjoins and len(above.names) >= len(row.names) and all(above.names[1:])
+    return row.wanted > (1 if in_the_data else 0)
+
+
+def _usual_width(rows: list[Header]) -> int:
+    counts = Counter(len(row.names) for row in rows)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _regularity(rows: list[Header]) -> int:
+    """How many rows this separator cuts into the same number of cells."""
+    width = _usual_width(rows)
+    return sum(len(row.names) == width for row in rows) if width > 1 else 0

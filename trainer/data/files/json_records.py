@@ -1,0 +1,129 @@
+"""JSON Lines and JSON arrays, streamed. The content decides which it is, since `.json` is used for both."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trainer.data.files.record import MAX_NESTING, MAX_RECORD_CHARACTERS, Record, too_long
+from trainer.errors import ConfigError
+from trainer.logs import logger
+
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_WRAPPERS = ("data", "rows", "records", "examples", "items")
+_DECODER = json.JSONDecoder()
+
+
+def read_json(name: str, chunks: Iterator[str], columns: Sequence[str]) -> Iterator[Record]:
+    stream = _Stream(name, chunks)
+    in_array = stream.next_character() == "["
+    if in_array:
+        stream.advance(stream.position + 1)
+    while (character := stream.next_character()) and not (in_array and character == "]"):
+        where = stream.where
+        yield from _records(stream.value(), where, columns)
+    if in_array:
+        if not character:
+            raise ConfigError(f"{stream.where}: the file ends before its array does, so it was cut short")
+        stream.advance(stream.position + 1)
+        if stream.next_character():
+            raise ConfigError(f"{stream.where}: more follows the array; write one array, or one object a line")
+
+
+def _records(value: Any, where: str, columns: Sequence[str]) -> Iterator[Record]:
+    if isinstance(value, str):
+        value = {"text": value}
+    if not isinstance(value, dict):
+        raise ConfigError(f'{where}: a record should be an object such as {{"text": "..."}}, but it is {value!r:.60}')
+    record = Record(value, where)
+    wrapper = next((name for name in _WRAPPERS if _is_table(value.get(name))), None)
+    if wrapper and not record.find(columns):
+        yield from (Record(row, f"{where} ({wrapper}[{index}])") for index, row in enumerate(value[wrapper]))
+    else:
+        yield record
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
+
+
+class _Stream:
+    def __init__(self, name: str, chunks: Iterator[str]) -> None:
+        self.name, self.chunks = name, chunks
+        self.text, self.position, self.line = "", 0, 1
+
+    @property
+    def where(self) -> str:
+        return f"{self.name}:{self.line}"
+
+    def advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def next_character(self) -> str:
+        while True:
+            gap = _BETWEEN_RECORDS.match(self.text, self.position)
+            self.advance(gap.end() if gap else self.position)
+            if self.position < len(self.text) or not self._read_more():
+                return self.text[self.position : self.position + 1]
+
+    def value(self) -> Any:
+        value, end = self._decode()
+        source = self.text[self.position : end]
+        if len(source) > MAX_RECORD_CHARACTERS:
+            raise too_long(self.where)
+        if source.count("[") + source.count("{") > MAX_NESTING and _is_too_deep(value):
+            raise self._too_deep()
+        if _SURROGATE_ESCAPE.search(source):
+            mended, count = re.subn("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False))
+            if count:
+                logger.warning("%s: replaced half of a surrogate pair, which is no character, by U+FFFD", self.where)
+                value = json.loads(mended)
+        self.advance(end)
+        return value
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return _DECODER.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if not (unfinished and self._read_more()):
+                    raise self._invalid(error) from None
+            except RecursionError:
+                raise self._too_deep() from None
+            except ValueError:
+                raise ConfigError(f"{self.where}: a number has too many digits; put it in quotes") from None
+
+    def _read_more(self) -> bool:
+        """Doubles what is pending, so that a long record is parsed only a few times."""
+        pending = len(self.text) - self.position
+        if pending > MAX_RECORD_CHARACTERS:
+            raise too_long(self.where)
+        more = ""
+        while len(more) <= pending and (chunk := next(self.chunks, "")):
+            more += chunk
+        if more:
+            self.text, self.position = self.text[self.position :] + more, 0
+        return bool(more)
+
+    def _invalid(self, error: json.JSONDecodeError) -> ConfigError:
+        line = self.line + self.text.count("\n", self.position, error.pos)
+        excerpt = self.text[max(self.position, error.pos - 30) : error.pos + 30].strip()
+        cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+        if self.text[error.pos : error.pos + 1] in ("", "\n") or cause.startswith("unterminated"):
+            cause = "the record is cut short, or a line break in a text is not written as \\n"
+        seen_at = f" on line {line}" if line != self.line else ""
+        return ConfigError(f"{self.where}: not valid JSON near {excerpt!r}{seen_at}: {cause}")
+
+    def _too_deep(self) -> ConfigError:
+        return ConfigError(f"{self.where}: the record is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)

@@ -1,0 +1,41 @@
+"""Parquet files, a few rows at a time."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from trainer.data.files.record import Record
+from trainer.decoding import OnProgress, read_bytes
+from trainer.errors import ConfigError
+
+
+def read_parquet(path: Path, on_progress: OnProgress | None) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    size, number = path.stat().st_size, 0
+    with _seekable(path) as stream:
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20)
+            for batch in table.iter_batches(batch_size=256, use_threads=False):
+                for values in batch.to_pylist():
+                    number += 1
+                    yield Record(values, f"{path}:{number}")
+                if on_progress:
+                    on_progress(size * number // max(1, table.metadata.num_rows))
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"{path}: not a sound Parquet file after {number} rows: {error}") from None
+
+
+@contextlib.contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end, so a compressed file is unpacked first."""
+    with path.open("rb") as stream:
+        if stream.peek(4).startswith(b"PAR1"):
+            yield stream
+            return
+    with tempfile.TemporaryFile() as unpacked:
+        unpacked.writelines(read_bytes(path))
+        yield unpacked

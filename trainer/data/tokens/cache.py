@@ -1,0 +1,74 @@
+"""The cache folder: whole files only, and results remembered for as long as their inputs are untouched."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from trainer.data.tokens.digests import digest_of, seal, unseal
+from trainer.errors import ConfigError
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("PDTRAIN_CACHE") or f"{base}/paddle-trainer")).absolute()
+
+
+@contextlib.contextmanager
+def published(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write, which appears under its name only when it is whole and synced."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    attempt = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with attempt.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        attempt.replace(path)
+    finally:
+        attempt.unlink(missing_ok=True)
+
+
+class FileStates:
+    """The identity, size and times of some files. No edit leaves all of them as they were: `ctime` cannot be set."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        self.states = [_state(path) for path in paths]
+
+    def remembered(self, topic: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` gives for these files, without calling it again until one of them changes."""
+        memo = cache_folder() / "hashes" / digest_of([topic, [os.path.abspath(path) for path in self.paths]])
+        with contextlib.suppress(OSError):
+            known = unseal(memo.read_bytes())
+            if known and known["states"] == self.states:
+                return known["result"]
+        self._let_the_clock_tick()
+        result = compute()
+        self.check_unchanged()
+        # Without a writable cache the result is only computed again.
+        with contextlib.suppress(OSError), published(memo) as stream:
+            stream.write(seal({"states": self.states, "result": result}))
+        return result
+
+    def check_unchanged(self) -> None:
+        for path, state in zip(self.paths, self.states, strict=True):
+            if _state(path) != state:
+                raise ConfigError(f"{path}: the file changed while it was being read; start again when it is complete")
+
+    def _let_the_clock_tick(self) -> None:
+        """A second edit within one tick of the file system's clock keeps the times, so read only after that tick."""
+        newest = max((state[-1] for state in self.states), default=0)
+        counts_whole_seconds = newest % 10**9 == 0
+        time.sleep(min(2.0, max(0.0, newest / 1e9 + 2 - time.time())) if counts_whole_seconds else 0.02)
+
+
+def _state(path: Path) -> list[int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
