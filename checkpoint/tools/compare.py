@@ -1,0 +1,157 @@
+"""How two checkpoints differ in training state. When and how they were saved does not count."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from checkpoint.errors import DamagedCheckpoint
+from checkpoint.tools import contents
+from checkpoint.tools.contents import Tensor
+from checkpoint.tools.locate import open_checkpoint
+from checkpoint.tools.source import MAX_WHOLE_FILE_BYTES, Source
+from checkpoint.tree import MAX_DEPTH
+
+Kind = Literal["tensor", "setting", "state", "file", "note"]
+_ABSENT: Any = object()
+_LONGEST_ITEMIZED_LIST = 8
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: Kind
+    # "model/linear.weight", "learning_rate", "trainer.global_step", "rank-0: rng.numpy", "config.json: dtype"
+    name: str
+    detail: str
+    # For tensors of one dtype and shape: the values whose bits differ, of how many, and by how much at most.
+    count: int | None = None
+    total: int | None = None
+    largest: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}: {self.detail}"
+
+
+def compare(a: str | os.PathLike | Source, b: str | os.PathLike | Source) -> list[Difference]:
+    """Empty when the two hold the same bits. Both are verified first, so damage raises `DamagedCheckpoint`."""
+    with _opened(a) as first, _opened(b) as second:
+        first.verify()
+        second.verify()
+        found = [*_values("state", "step", first.step, second.step), *_loose_files(first, second)]
+        for group in sorted(first.manifest.groups.keys() | second.manifest.groups.keys()):
+            tensors = [contents.with_aliases(contents.stored_group(s, group), s.manifest) for s in (first, second)]
+            found.extend(_tensors("tensor", f"{group}/", *tensors))
+    return sorted(found, key=lambda each: ("setting", "state", "file", "tensor").index(each.kind))
+
+
+def notes(a: Source, b: Source) -> list[Difference]:
+    """Differences in the circumstances of the saves. They are no difference in state, but may explain one."""
+    pairs = {key: (a.manifest.info.get(key), b.manifest.info.get(key)) for key in ("environment", "options")}
+    return [note for key, pair in pairs.items() if all(pair) for note in _values("note", key, *pair)]
+
+
+def _opened(what: str | os.PathLike | Source) -> contextlib.AbstractContextManager[Source]:
+    return contextlib.nullcontext(what) if isinstance(what, Source) else open_checkpoint(what)
+
+
+def _loose_files(a: Source, b: Source) -> Iterator[Difference]:
+    for name in sorted({*contents.loose_files(a.manifest), *contents.loose_files(b.manifest)}):
+        ours, theirs = a.manifest.files.get(name), b.manifest.files.get(name)
+        kind: Kind = "state" if contents.is_state_file(name) else "file"
+        if ours == theirs:
+            continue
+        if ours is None or theirs is None:
+            yield _only_in(kind, name, ours is not None)
+            continue
+        found = []
+        # A file that a user's model wrote may be anything, whatever its name.
+        with contextlib.suppress(DamagedCheckpoint):
+            if name.endswith(".safetensors"):
+                found = list(_tensors(kind, f"{name}: ", *(contents.tensors_in(each, [name]) for each in (a, b))))
+            elif name.endswith(".json") and max(ours.size, theirs.size) <= MAX_WHOLE_FILE_BYTES:
+                found = list(_documents(kind, name, a.read_json(name), b.read_json(name)))
+        yield from found or [Difference(kind, name, f"the bytes differ ({ours.size:,} and {theirs.size:,} of them)")]
+
+
+def _documents(kind: Kind, file: str, a: Any, b: Any) -> Iterator[Difference]:
+    if not (isinstance(a, dict) and isinstance(b, dict)):
+        yield from _values(kind, file, a, b)
+    elif file == contents.TRAINER_STATE:
+        yield from _values("setting", "", a.pop("settings", {}), b.pop("settings", {}))
+        yield from _values(kind, "", a, b)
+    else:
+        yield from _values(kind, f"{file}: ", a, b)
+
+
+def _values(kind: Kind, name: str, a: Any, b: Any, depth: int = 0) -> Iterator[Difference]:
+    """Two JSON values. 1, 1.0 and true differ, and so do 0.0 and -0.0."""
+    if depth > 3 * MAX_DEPTH:
+        yield Difference(kind, name, "nested too deeply to compare")
+    elif a is _ABSENT or b is _ABSENT:
+        yield _only_in(kind, name, b is _ABSENT, _brief(a if b is _ABSENT else b))
+    elif isinstance(a, dict) and isinstance(b, dict):
+        dot = "." if name and not name.endswith(" ") else ""
+        for key in {**a, **b}:
+            yield from _values(kind, f"{name}{dot}{key}", a.get(key, _ABSENT), b.get(key, _ABSENT), depth + 1)
+    elif isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        items = []
+        for index, (ours, theirs) in enumerate(zip(a, b, strict=True)):
+            if found := list(_values(kind, f"{name}[{index}]", ours, theirs, depth + 1)):
+                items.append(found)
+        if len(items) > _LONGEST_ITEMIZED_LIST:
+            yield Difference(kind, name, f"{len(items):,} of {len(a):,} items differ", len(items), len(a))
+        else:
+            yield from (each for found in items for each in found)
+    elif isinstance(a, dict | list) or type(a) is not type(b) or repr(a) != repr(b):
+        yield Difference(kind, name, f"{_brief(a)} -> {_brief(b)}")
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict | list) and any(isinstance(each, dict | list) for each in _children(value)):
+        return f"{len(value):,} nested items"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+def _children(value: dict | list) -> list:
+    return list(value.values()) if isinstance(value, dict) else value
+
+
+def _only_in(kind: Kind, name: str, in_first: bool, what: str = "") -> Difference:
+    return Difference(kind, name, f"only in {'A' if in_first else 'B'}{f' ({what})' if what else ''}")
+
+
+def _tensors(kind: Kind, prefix: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[Difference]:
+    for name in sorted(a.keys() | b.keys()):
+        if name not in a or name not in b:
+            yield _only_in(kind, prefix + name, name in a)
+        elif (a[name].dtype, a[name].shape) != (b[name].dtype, b[name].shape):
+            yield Difference(kind, prefix + name, f"{a[name].description} -> {b[name].description}")
+        elif not _in_equal_files(a[name], b[name]):
+            count, largest = _measure(a[name], b[name])
+            if count:
+                detail = f"{count:,} of {a[name].size:,} values differ, by at most {largest:.3g}"
+                yield Difference(kind, prefix + name, detail, count, a[name].size, largest)
+
+
+def _in_equal_files(a: Tensor, b: Tensor) -> bool:
+    """A proof only because both files have been verified."""
+    return a.offset == b.offset and a.source.manifest.files[a.file] == b.source.manifest.files[b.file]
+
+
+def _measure(a: Tensor, b: Tensor) -> tuple[int, float]:
+    count, largest = 0, 0.0
+    bits, wide = f"u{a.dtype.itemsize}", np.complex128 if a.dtype.kind == "c" else np.float64
+    for ours, theirs in zip(a.pieces(), b.pieces(), strict=True):
+        differs = ours.view(bits) != theirs.view(bits)
+        if differs.any():
+            count += int(np.count_nonzero(differs))
+            with np.errstate(all="ignore"):
+                gap = float(np.abs(ours[differs].astype(wide) - theirs[differs].astype(wide)).max())
+            largest = gap if math.isnan(gap) or gap > largest else largest
+    return count, largest

@@ -1,0 +1,68 @@
+"""From what the user typed to a run or a checkpoint."""
+
+import logging
+import os
+from pathlib import Path
+
+from checkpoint import journal
+from checkpoint.errors import DamagedCheckpoint, NotACheckpoint
+from checkpoint.listing import is_paddlenlp_checkpoint, step_in_name
+from checkpoint.lock import LOCK
+from checkpoint.manifest import MANIFEST, read_manifest
+from checkpoint.tools.runs import LocalRun, MirrorRun, Run
+from checkpoint.tools.source import LocalSource, RemoteSource, Source
+
+logger = logging.getLogger("checkpoint")
+
+_RUN_FILES = {journal.EVENTS, journal.METRICS, LOCK}
+
+
+def locate(where: str | os.PathLike) -> Run | Source:
+    where = os.path.expanduser(where)
+    if "://" in where:
+        return _locate_in_mirror(where)
+    path = Path(where)
+    if not path.is_dir():
+        raise NotACheckpoint(f"there is no run or checkpoint at {where}: no such folder")
+    names = os.listdir(path)
+    if _RUN_FILES.intersection(names) or any(step_in_name(name) is not None for name in names):
+        return LocalRun(path)
+    if MANIFEST in names:
+        return LocalSource(path, read_manifest(path))
+    if is_paddlenlp_checkpoint(path):
+        raise NotACheckpoint(f"{where} was written by PaddleNLP and has no {MANIFEST}; this command cannot read it")
+    if step_in_name(path.resolve().name) is not None:
+        raise DamagedCheckpoint(f"{path / MANIFEST} is missing")
+    raise NotACheckpoint(f"{where} is neither a run folder nor a checkpoint: it has no {journal.EVENTS} or {MANIFEST}")
+
+
+def open_run(where: str | os.PathLike) -> Run:
+    found = locate(where)
+    if isinstance(found, Source):
+        raise NotACheckpoint(f"{found.where} is one checkpoint; give the run folder, the output_dir, instead")
+    return found
+
+
+def open_checkpoint(where: str | os.PathLike) -> Source:
+    """A run stands for its newest checkpoint."""
+    found = locate(where)
+    return found if isinstance(found, Source) else newest_of(found, 1)[0]
+
+
+def newest_of(run: Run, count: int) -> list[Source]:
+    holdings = run.scan()
+    for problem in holdings.broken.values():
+        logger.warning("a checkpoint is passed over: %s", problem)
+    if not holdings.committed:
+        raise NotACheckpoint(f"{run.where} has no checkpoint" + ("" if holdings.broken else " yet"))
+    if len(holdings.committed) < count:
+        raise NotACheckpoint(f"{run.where} has fewer than {count} checkpoints: {len(holdings.committed)}")
+    return holdings.committed[:count]
+
+
+def _locate_in_mirror(url: str) -> Run | Source:
+    from checkpoint.mirror.remote import find_checkpoint
+
+    if url.rstrip("/").rpartition("/")[2].startswith("checkpoint-"):
+        return RemoteSource(find_checkpoint(url))
+    return MirrorRun(url)

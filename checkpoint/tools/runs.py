@@ -1,0 +1,118 @@
+"""A run folder or its mirror, behind one interface."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from checkpoint import journal, lock
+from checkpoint.errors import FolderBusy
+from checkpoint.listing import Lister
+from checkpoint.tools.source import LocalSource, RemoteSource, Source
+
+
+@dataclass
+class Holdings:
+    # Newest commit first.
+    committed: list[Source]
+    # Where, and what is wrong with the manifest.
+    broken: dict[str, str] = field(default_factory=dict)
+    # Where, and what it is: folders that are named like a checkpoint and are none of ours.
+    foreign: dict[str, str] = field(default_factory=dict)
+
+
+class Run(ABC):
+    # Safe to print: a URL is without its secrets.
+    where: str
+    is_mirror: bool
+
+    @abstractmethod
+    def scan(self) -> Holdings: ...
+
+    @abstractmethod
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        """The objects in events.jsonl, metrics.jsonl or progress.json; none if the file is missing."""
+
+    @abstractmethod
+    def holder(self) -> dict[str, Any] | None:
+        """The live writer, as far as can be known."""
+
+    @abstractmethod
+    def locked(self) -> contextlib.AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def delete(self, source: Source) -> None: ...
+
+
+class LocalRun(Run):
+    is_mirror = False
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.where = root, str(root)
+
+    def scan(self) -> Holdings:
+        lister = Lister(self.root)
+        listing = lister.scan()
+        if listing.broken or not listing.committed:
+            # A live run may have pruned or replaced a checkpoint under the first look.
+            listing = lister.scan()
+        foreign = dict.fromkeys(map(str, listing.paddlenlp), "written by PaddleNLP's Trainer")
+        foreign.update(dict.fromkeys(map(str, listing.other), "not a full checkpoint of this run"))
+        return Holdings(
+            [LocalSource(entry.path, entry.manifest) for entry in listing.committed],
+            {str(path): str(error) for path, error in listing.broken.items() if path.exists()},
+            foreign,
+        )
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        # Reading a pipe would block for ever.
+        return journal.read_rows(self.root / name) if (self.root / name).is_file() else []
+
+    def holder(self) -> dict[str, Any] | None:
+        return lock.live_holder(self.root)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        folder_lock = lock.FolderLock(self.root)
+        if (holder := self.holder()) is not None:
+            raise FolderBusy(
+                f"{self.root} is in use by {lock.describe_holder(holder)}. A live run prunes by its own "
+                "save_total_limit; wait for it to end, or restart it with a lower one."
+            )
+        folder_lock.acquire()
+        try:
+            yield
+        finally:
+            folder_lock.release()
+
+    def delete(self, source: Source) -> None:
+        from checkpoint.commit import discard
+
+        discard(Path(source.where))
+
+
+class MirrorRun(Run):
+    is_mirror = True
+
+    def __init__(self, url: str) -> None:
+        from checkpoint.mirror.remote import RemoteRun, redact
+
+        self._remote, self.where = RemoteRun(url), redact(url)
+
+    def scan(self) -> Holdings:
+        return Holdings([RemoteSource(each) for each in self._remote.checkpoints()])
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        return list(journal.parse_rows((self._remote.read_run_file(name) or b"").splitlines()))
+
+    def holder(self) -> dict[str, Any] | None:
+        return None
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def delete(self, source: Source) -> None:
+        assert isinstance(source, RemoteSource)
+        self._remote.delete(source.remote)

@@ -1,0 +1,194 @@
+"""One checkpoint's bytes, wherever they lie."""
+
+import contextlib
+import errno
+import os
+import resource
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import xxhash
+
+from checkpoint import fs
+from checkpoint.errors import DamagedCheckpoint
+from checkpoint.manifest import Manifest, parse_json, read_manifest
+from checkpoint.tools.errors import Vanished
+
+if TYPE_CHECKING:
+    from checkpoint.mirror.remote import RemoteCheckpoint
+
+MAX_WHOLE_FILE_BYTES = 256 << 20
+_BLOCK = 1 << 20
+# Each open remote file holds a read-ahead buffer.
+_OPEN_REMOTE_FILES = 3
+
+
+class Source(ABC):
+    """Read it inside `with`, which closes what reading has opened."""
+
+    def __init__(self, where: str, manifest: Manifest) -> None:
+        self.where, self.manifest = where, manifest
+
+    def __enter__(self) -> "Source":
+        return self
+
+    @abstractmethod
+    def __exit__(self, *_: object) -> None: ...
+
+    @abstractmethod
+    def _size_of(self, name: str) -> int: ...
+
+    @abstractmethod
+    def _read(self, name: str, offset: int, count: int) -> bytes: ...
+
+    @abstractmethod
+    def _is_still_there(self) -> bool: ...
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        with self._telling_pruned_from_damaged(name):
+            content = self._read(name, offset, count) if count else b""
+            if len(content) != count:
+                raise DamagedCheckpoint(f"{self.where}/{name} is cut short")
+        return content
+
+    def read_file(self, name: str) -> bytes:
+        """A small file, checked against the manifest."""
+        record = self.manifest.files[name]
+        if record.size > MAX_WHOLE_FILE_BYTES:
+            raise DamagedCheckpoint(f"{self.where}/{name} is over the limit of {MAX_WHOLE_FILE_BYTES:,} bytes")
+        content = self.read(name, 0, record.size)
+        self._check_digest(name, [content])
+        return content
+
+    def read_json(self, name: str) -> Any:
+        return parse_json(self.read_file(name), f"{self.where}/{name}")
+
+    def damaged_files(self, names: Iterable[str] | None = None) -> dict[str, str]:
+        """What is wrong with each file that is not as it was saved."""
+        names = sorted(self.manifest.files if names is None else names)
+        problems = fs.in_parallel(self._problem_with, names, _OPEN_REMOTE_FILES)
+        return {name: problem for name, problem in zip(names, problems, strict=True) if problem}
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        if damaged := self.damaged_files(names):
+            raise DamagedCheckpoint("; ".join(damaged.values()))
+
+    def _problem_with(self, name: str) -> str | None:
+        wanted = self.manifest.files[name].size
+        try:
+            with self._telling_pruned_from_damaged(name):
+                if (size := self._size_of(name)) != wanted:
+                    raise DamagedCheckpoint(f"{self.where}/{name} has {size:,} bytes instead of {wanted:,}")
+            self._check_digest(name, (self.read(name, at, min(_BLOCK, size - at)) for at in range(0, size, _BLOCK)))
+        except DamagedCheckpoint as error:
+            return str(error)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return f"{self.where}/{name} cannot be read: {error.strerror}"
+        return None
+
+    def _check_digest(self, name: str, blocks: Iterable[bytes]) -> None:
+        hasher = xxhash.xxh3_128()
+        for block in blocks:
+            hasher.update(block)
+        with self._telling_pruned_from_damaged(name):
+            if hasher.hexdigest() != self.manifest.files[name].xxh3_128:
+                raise DamagedCheckpoint(f"{self.where}/{name} does not match its checksum")
+
+    @contextlib.contextmanager
+    def _telling_pruned_from_damaged(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (DamagedCheckpoint, OSError) as error:
+            if not self._is_still_there():
+                raise Vanished(f"{self.where} was pruned or replaced while it was being read") from None
+            if isinstance(error, FileNotFoundError):
+                raise DamagedCheckpoint(f"{self.where}/{name} is missing") from None
+            raise
+
+
+class LocalSource(Source):
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        super().__init__(str(path), manifest)
+        self.path = path
+        self._pinned: dict[str, int] = {}
+
+    def __enter__(self) -> "LocalSource":
+        """Open every file now. They then stay readable, however soon a live run prunes the checkpoint."""
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        for name in self.manifest.files.keys() - self._pinned.keys():
+            with contextlib.suppress(DamagedCheckpoint, OSError), self._opened(name) as descriptor:
+                if descriptor < most:
+                    self._pinned[name] = os.dup(descriptor)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._pinned:
+            os.close(self._pinned.popitem()[1])
+
+    def _opened(self, name: str) -> contextlib.AbstractContextManager[int]:
+        if name in self._pinned:
+            return contextlib.nullcontext(self._pinned[name])
+        if any(os.path.islink(self.path / folder) for folder in list(Path(name).parents)[:-1]):
+            raise DamagedCheckpoint(f"{self.path / name} lies behind a link")
+        return fs.opened_plain_file(self.path / name)
+
+    def _size_of(self, name: str) -> int:
+        with self._opened(name) as descriptor:
+            return os.fstat(descriptor).st_size
+
+    def _read(self, name: str, offset: int, count: int) -> bytes:
+        with self._opened(name) as descriptor:
+            return fs.retrying(lambda: os.pread(descriptor, count, offset), self.path / name)
+
+    def _is_still_there(self) -> bool:
+        try:
+            return read_manifest(self.path).to_bytes() == self.manifest.to_bytes()
+        except (DamagedCheckpoint, OSError):
+            return False
+
+
+class RemoteSource(Source):
+    def __init__(self, remote: "RemoteCheckpoint") -> None:
+        from checkpoint.mirror.remote import redact
+
+        super().__init__(redact(remote.url), remote.manifest)
+        self.remote = remote
+        self._files: dict[str, BinaryIO] = {}
+        self._lock = threading.Lock()
+
+    def __exit__(self, *_: object) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _file(self, name: str) -> BinaryIO:
+        self._files[name] = self._files.pop(name, None) or self.remote.open(name)
+        if len(self._files) > _OPEN_REMOTE_FILES:
+            self._files.pop(next(iter(self._files))).close()
+        return self._files[name]
+
+    def _size_of(self, name: str) -> int:
+        with self._lock:
+            return self._file(name).seek(0, os.SEEK_END)
+
+    def _read(self, name: str, offset: int, count: int) -> bytes:
+        with self._lock:
+            file = self._file(name)
+            file.seek(offset)
+            return file.read(count)
+
+    def _is_still_there(self) -> bool:
+        from checkpoint.mirror.remote import find_checkpoint
+
+        try:
+            return find_checkpoint(self.remote.url).manifest.to_bytes() == self.manifest.to_bytes()
+        except (DamagedCheckpoint, FileNotFoundError):
+            return False
