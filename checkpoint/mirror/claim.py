@@ -1,0 +1,106 @@
+"""One job's right to change a mirror, and the changes themselves.
+
+No store offers a lock that ends with its process. So a job uploads under a prefix of its own, never touches a later
+job's prefix, and looks for a later job before it publishes or deletes.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from checkpoint import fs
+from checkpoint.errors import DamagedCheckpoint
+from checkpoint.listing import Entry
+from checkpoint.manifest import FORMAT, MANIFEST
+from checkpoint.mirror.errors import Superseded
+from checkpoint.mirror.layout import CLAIM, RUN_FILES, SET_ASIDE, Job, Place
+from checkpoint.mirror.remote import FILES_AT_ONCE, Contents, RemoteCheckpoint, RemoteRun, staging_beside
+from checkpoint.mirror.repair import is_sound
+from checkpoint.mirror.workers import Transfer
+
+
+class Claim:
+    def __init__(self, remote: RemoteRun, began: float, predecessors: list[Job]) -> None:
+        """Claim the mirror for a job that began at `began` and has seen `predecessors` there."""
+        self.remote, self._backend = remote, remote.backend
+        known, jobs = max(predecessors, default=None), remote.jobs()
+        holder = json.dumps({"format": FORMAT, "host": socket.gethostname(), "pid": os.getpid()}).encode()
+        while True:
+            self.job = Job.new(jobs[-1].generation + 1 if jobs else 1, began)
+            # A job that could not reach the store at first must not take it from one that began in the meantime.
+            if any(job.began_ms > self.job.began_ms and (known is None or job > known) for job in jobs):
+                raise self._superseded()
+            self._backend.write(f"{self.job.name}/{CLAIM}", holder)
+            jobs = remote.jobs()
+            self.check(jobs)
+            # A rank has one owner, also when two jobs have claimed at the same moment.
+            if all(job == self.job or job.generation < self.job.generation for job in jobs):
+                break
+        # The files that have arrived of the last upload, so that another attempt at it goes on from there.
+        self.arrived: set[str] = set()
+
+    def check(self, jobs: list[Job] | None = None) -> None:
+        if any(job > self.job for job in (self.remote.jobs() if jobs is None else jobs)):
+            raise self._superseded()
+
+    def upload(self, entry: Entry, folder: Path, place: Place, transfer: Transfer) -> str:
+        """Copy `entry`, whose files are in `folder`, and return its URL."""
+        prefix, files = f"{place.key}/{entry.path.name}", entry.manifest.files
+        arrived = self.arrived = {key for key in self.arrived if key.startswith(f"{prefix}/")}
+
+        def put(name: str) -> None:
+            if name in RUN_FILES and name not in files:
+                self.put_run_file(entry.path.parent / name, place)
+            elif f"{prefix}/{name}" in arrived:
+                transfer.advance(files[name].size)
+            elif is_sound(folder / name, files[name]):
+                self._backend.put(folder / name, f"{prefix}/{name}", transfer.advance)
+                arrived.add(f"{prefix}/{name}")
+            else:
+                raise DamagedCheckpoint(f"{entry.path / name} is not as it was saved")
+
+        transfer.each(put, [*sorted(files, key=lambda name: -files[name].size), *RUN_FILES], FILES_AT_ONCE)
+        self.check()
+        transfer.advance()
+        self._backend.write(f"{prefix}/{MANIFEST}", entry.manifest.to_bytes())
+        return f"{self.remote.url}/{prefix}"
+
+    def put_run_file(self, path: Path, place: Place) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._backend.write(f"{place.key}/{path.name}", path.read_bytes())
+
+    def set_aside(self, checkpoint: RemoteCheckpoint) -> None:
+        self._backend.write(f"{checkpoint.place.key}/{SET_ASIDE}", b"The run has left this checkpoint behind.\n")
+
+    def clear_debris(self, contents: Contents, spared: Place | None) -> None:
+        """Remove uploads that never got a manifest, and the claims of earlier jobs that have no checkpoint left."""
+        keys = [key for place, keys in contents.unfinished.items() if place != spared for key in keys]
+        self.arrived -= {*keys}
+        in_use = {self.job, *(each.place.job for each in contents.committed + contents.set_aside)}
+        keys += [key for job, claim in contents.claims.items() if job not in in_use for key in claim]
+        self._backend.remove(keys)
+
+    def drop_partial_uploads(self) -> None:
+        self._backend.drop_partial_uploads(lambda key: (job := Job.of(key)) is not None and job <= self.job)
+
+    def _superseded(self) -> Superseded:
+        return Superseded(f"a later job has taken over {self.remote.url}")
+
+
+@contextlib.contextmanager
+def pinned(entry: Entry) -> Iterator[Path]:
+    """A folder of links to a checkpoint's files, which outlast its pruning."""
+    with staging_beside(entry.path) as folder:
+        for name in entry.manifest.files:
+            fs.make_folder((folder / name).parent)
+            # One that is missing shows when it is verified.
+            with contextlib.suppress(FileNotFoundError):
+                try:
+                    os.link(entry.path / name, folder / name, follow_symlinks=False)
+                except OSError:
+                    shutil.copyfile(entry.path / name, folder / name, follow_symlinks=False)
+        yield folder

@@ -1,0 +1,89 @@
+"""A mirror at a plain path. Unlike fsspec's local files, these are synced and appear whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from checkpoint import fs
+from checkpoint.errors import DamagedCheckpoint
+from checkpoint.mirror.backend import BLOCK, Advance, Backend
+
+
+class FolderBackend(Backend):
+    folder: Path
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.folder = Path(os.path.expanduser(path)).resolve()
+
+    def create(self) -> None:
+        with self.translated():
+            fs.make_folder(self.folder)
+
+    def names(self, prefix: str) -> list[str]:
+        with self.translated():
+            folders = [entry.name for entry in _entries(self.folder) if entry.is_dir(follow_symlinks=False)]
+        return [name for name in folders if name.startswith(prefix)]
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        sizes, folders = {}, self.names(prefix)
+        with self.translated():
+            while folders:
+                folder = folders.pop()
+                for entry in _entries(self.folder / folder):
+                    # A link could lead anywhere, so it counts as absent.
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{folder}/{entry.name}")
+                    elif entry.is_file(follow_symlinks=False):
+                        with contextlib.suppress(FileNotFoundError):
+                            sizes[f"{folder}/{entry.name}"] = entry.stat().st_size
+        return sizes
+
+    def read(self, key: str, start: int, end: int) -> bytes:
+        with self.translated(key):
+            try:
+                with fs.opened_plain_file(self.folder / key) as descriptor:
+                    return os.pread(descriptor, end - start, start)
+            except DamagedCheckpoint:
+                raise FileNotFoundError("no such file") from None
+
+    def write(self, key: str, content: bytes) -> None:
+        self._publish(key, lambda: [content])
+
+    def put(self, source: Path, key: str, advance: Advance) -> None:
+        def blocks() -> Iterator[bytes]:
+            with source.open("rb") as file:
+                while block := file.read(BLOCK):
+                    yield block
+                    advance(len(block))
+
+        self._publish(key, blocks)
+
+    def remove(self, keys: list[str]) -> None:
+        with self.translated():
+            for key in keys:
+                (self.folder / key).unlink(missing_ok=True)
+            for parent in sorted({parent for key in keys for parent in Path(key).parents[:-1]}, reverse=True):
+                with contextlib.suppress(OSError):
+                    (self.folder / parent).rmdir()
+
+    def _publish(self, key: str, pieces: Callable[[], Iterable[bytes]]) -> None:
+        target = self.folder / key
+        partial = target.with_name(fs.unique_name(".partial-"))
+        with self.translated(key):
+            fs.make_folder(target.parent)
+            try:
+                fs.write_file(partial, pieces)
+                fs.rename(partial, target)
+            finally:
+                partial.unlink(missing_ok=True)
+            fs.sync(target.parent)
+
+
+def _entries(folder: Path) -> list[os.DirEntry]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except FileNotFoundError:
+        return []

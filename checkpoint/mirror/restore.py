@@ -1,0 +1,212 @@
+"""From the mirror to the run folder: the newest checkpoint on a restart, and single files that went bad."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from checkpoint import commit, fs
+from checkpoint.errors import CheckpointError, DamagedCheckpoint
+from checkpoint.journal import EVENTS, METRICS, parse_rows
+from checkpoint.listing import Entry
+from checkpoint.manifest import Manifest, read_manifest
+from checkpoint.mirror import repair, workers
+from checkpoint.mirror.errors import BadMirror, MirrorUnreachable, MissingObject
+from checkpoint.mirror.layout import RUN_FILES, Job, Place
+from checkpoint.mirror.lineage import continues, is_newer, run_of
+from checkpoint.mirror.remote import Contents, RemoteCheckpoint, RemoteRun, staging_beside, with_manifests
+from checkpoint.mirror.workers import Bar, no_bar, patiently, within
+from checkpoint.store import SET_ASIDE, Store
+
+logger = logging.getLogger("checkpoint")
+
+# How long a run that has a checkpoint of its own waits for the store's first answer.
+GLANCE_SECONDS = 10.0
+# A live predecessor may prune a checkpoint while it is being downloaded.
+_LISTINGS_TRIED = 3
+
+
+class Restorer:
+    """For the holder of the folder's lock. `may_replace`: the user has asked to begin anew over what exists."""
+
+    def __init__(self, remote: RemoteRun, store: Store, may_replace: bool = False, bar: Bar = no_bar) -> None:
+        self.remote, self.store = remote, store
+        self._may_replace, self._bar = may_replace, bar
+        # The jobs that came before this one. None until the mirror has been seen and accepted.
+        self.predecessors: list[Job] | None = None
+        self.damaged: dict[Place, str] = {}
+
+    def restore(self) -> None:
+        """Bring the newest sound mirrored checkpoint, if the folder is behind it."""
+        listing = self.store.scan()
+        has_local = bool(listing.committed or listing.broken)
+        try:
+            self._restore(has_local)
+        except MirrorUnreachable as error:
+            if not has_local:
+                raise MirrorUnreachable(
+                    f"the mirror cannot be read ({error}). {self.store.root} has no checkpoint, and starting over "
+                    "could lose the run. Check the address, the bucket and the keys, then start again."
+                ) from None
+            logger.warning(
+                "the mirror cannot be read (%s); going on from the checkpoints in %s", error, self.store.root
+            )
+        except OSError as error:
+            raise CheckpointError(f"could not restore {self.store.root} from {self.remote.url}: {error}") from error
+
+    def repair(self, path: Path) -> bool:
+        """Mend a local checkpoint. Failing that, fetch the one to fall back to if only the mirror has it."""
+        try:
+            contents = self._scan(patient=True)
+            if mended := repair.mend(self.store, path, contents.committed, self.damaged):
+                logger.warning("%s was damaged, and is repaired from the mirror: %s", path.name, ", ".join(mended))
+                self.store.journal.record("repaired", name=path.name, files=mended, url=self.remote.url)
+                return True
+            self._bring_fallback(path, contents)
+        except (CheckpointError, OSError) as error:
+            logger.warning("%s cannot be repaired from the mirror: %s", path.name, error)
+        return False
+
+    def check_same_run(self, mirrored: Manifest, local: list[Entry]) -> None:
+        """Raise if uploads from this folder would displace a run that it has nothing to do with."""
+        if run_of(mirrored) in map(run_of, self._ever_here(local)):
+            return
+        if not self._may_replace:
+            raise BadMirror(
+                f"{self.remote.url} holds another run (at step {mirrored.step}) than {self.store.root}. Choose another "
+                "mirror_dir for this run, or an empty output_dir to continue that one."
+            )
+        logger.warning("%s holds another run, which this one's first upload will set aside", self.remote.url)
+
+    def _restore(self, has_local: bool) -> None:
+        for attempts_left in reversed(range(_LISTINGS_TRIED)):
+            contents = self._scan(patient=not has_local)
+            sequences = [each.place.sequence for each in contents.committed + contents.set_aside]
+            self.store.highest_sequence = max([self.store.highest_sequence, *sequences])
+            try:
+                self._catch_up(contents, has_local)
+                break
+            except MissingObject:
+                if not attempts_left:
+                    raise
+        if not has_local and not contents.jobs:
+            # A path that cannot even be made is a disk that is not mounted, not an empty mirror.
+            self.remote.backend.create()
+        self.predecessors = contents.jobs
+
+    def _scan(self, patient: bool) -> Contents:
+        def scan() -> Contents:
+            contents = self.remote.scan()
+            # Every start reads the newest manifest, so that falls under the time limit too.
+            list(with_manifests(contents.committed[:1]))
+            return contents
+
+        if patient:
+            return within(workers.STALL_SECONDS, lambda: patiently(scan), self.remote.url)
+        return within(GLANCE_SECONDS, scan, self.remote.url)
+
+    def _catch_up(self, contents: Contents, has_local: bool) -> None:
+        local = self.store.scan().committed
+        for candidate in contents.committed:
+            with self._noting_damage(candidate):
+                if self._is_wanted(candidate, local, contents):
+                    self._bring(candidate, as_newest=True)
+                self._bring_companions(contents)
+                return
+        if contents.committed and not has_local:
+            problems = [self.damaged[each.place] for each in contents.committed[:5]]
+            raise DamagedCheckpoint(
+                f"no checkpoint in {self.remote.url} is sound, and starting over would lose the run: "
+                f"{'; '.join(problems)}. Restore one from a copy, or choose another mirror_dir to begin anew."
+            )
+
+    def _is_wanted(self, candidate: RemoteCheckpoint, local: list[Entry], contents: Contents) -> bool:
+        mirrored = candidate.manifest
+        if not local:
+            return True
+        newest = local[0].manifest
+        if run_of(mirrored) != run_of(newest):
+            # This disk may have missed it that the run was begun anew elsewhere.
+            earlier = with_manifests(contents.committed + contents.set_aside)
+            if mirrored.sequence > newest.sequence and any(run_of(each.manifest) == run_of(newest) for each in earlier):
+                return True
+            self.check_same_run(mirrored, local)
+            return False
+        if any(entry.manifest == mirrored for entry in local):
+            return False
+        return is_newer(mirrored, newest)
+
+    def _bring_companions(self, contents: Contents) -> None:
+        """The newest checkpoint's best and its rollback target, which the run will look for in its folder."""
+        local = self.store.scan().committed
+        newest, here = local[0].manifest, {entry.step for entry in local}
+        steps = {each.step for each in contents.committed} | here
+        safe = [step for step in steps if newest.safe_step is not None and step <= newest.safe_step]
+        wanted = {newest.best_step, max(safe, default=None)} - here
+        for each in contents.committed:
+            with self._noting_damage(each):
+                missing = each.step in wanted and not os.path.lexists(self.store.path_of(each.step))
+                if missing and continues(newest, each.manifest):
+                    self._bring(each)
+
+    def _bring_fallback(self, damaged: Path, contents: Contents) -> None:
+        local = self.store.scan().committed
+        if not (lost := next((entry.manifest for entry in local if entry.path == damaged), None)):
+            return
+        floor = max((entry.manifest.sequence for entry in local if continues(lost, entry.manifest)), default=0)
+        for each in contents.committed:
+            with self._noting_damage(each):
+                usable = each.place.sequence > floor and each.place not in self.damaged and each.step != lost.step
+                if usable and continues(lost, each.manifest):
+                    self._bring(each)
+                    return
+
+    def _bring(self, checkpoint: RemoteCheckpoint, as_newest: bool = False) -> None:
+        manifest, target = checkpoint.manifest, self.store.path_of(checkpoint.step)
+        with staging_beside(target) as staging, self._bar(f"Downloading {checkpoint.name}", manifest.size) as update:
+            checkpoint.fetch(manifest.files, staging, update)
+            commit.seal(staging, manifest)
+            if as_newest:
+                # Before the checkpoint: a kill in between must not leave it without its history.
+                self._bring_history(checkpoint)
+            commit.move_into_place(staging, target, lambda old: self.store.set_aside(old, "replaced"))
+        for entry in self.store.scan().committed if as_newest else ():
+            if entry.path != target and not continues(manifest, entry.manifest):
+                self.store.set_aside(entry.path, "left-behind")
+        logger.info("Restored %s from %s.", checkpoint.name, self.remote.url)
+        self.store.journal.record("restored", step=manifest.step, sequence=manifest.sequence, url=checkpoint.url)
+
+    def _bring_history(self, checkpoint: RemoteCheckpoint) -> None:
+        root, local = self.store.root, self.store.scan().committed
+        contents = {name: checkpoint.read_run_file(name) for name in RUN_FILES}
+        if local and run_of(local[0].manifest) != run_of(checkpoint.manifest) and (root / METRICS).exists():
+            self.store.set_aside(root / METRICS, "left-behind")
+        for name, content in contents.items():
+            if content is not None:
+                with staging_beside(root / name) as staging:
+                    fs.write_bytes(staging / name, self._merged_events(content) if name == EVENTS else content)
+                    fs.rename(staging / name, root / name)
+        fs.sync(root)
+
+    def _merged_events(self, mirrored: bytes) -> bytes:
+        rows = [*parse_rows(mirrored.splitlines()), *self.store.journal.events()]
+        rows.sort(key=lambda row: row["time"] if isinstance(row.get("time"), int | float) else 0)
+        return "".join(dict.fromkeys(json.dumps(row) + "\n" for row in rows)).encode()
+
+    def _ever_here(self, local: list[Entry]) -> Iterator[Manifest]:
+        yield from (entry.manifest for entry in local)
+        for folder in (self.store.root / SET_ASIDE).glob("checkpoint-*"):
+            with contextlib.suppress(CheckpointError, OSError):
+                yield read_manifest(folder)
+
+    @contextlib.contextmanager
+    def _noting_damage(self, checkpoint: RemoteCheckpoint) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpoint as error:
+            if checkpoint.place not in self.damaged:
+                logger.warning("the mirror's %s is damaged and is passed over: %s", checkpoint.name, error)
+                self.store.journal.record("fallback", name=checkpoint.url, problem=str(error))
+            self.damaged[checkpoint.place] = str(error)

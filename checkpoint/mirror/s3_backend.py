@@ -1,0 +1,102 @@
+"""A mirror on S3: flat listings, uploads in parallel parts, and the cleaning of parts that a kill left."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import fsspec
+
+from checkpoint.mirror.backend import BLOCK, Advance
+from checkpoint.mirror.errors import BadMirror
+from checkpoint.mirror.fsspec_backend import FsspecBackend
+from checkpoint.mirror.redaction import login_of, redact, secrets_in_url
+
+_MOST_PARTS = 10_000
+_PARTS_AT_ONCE = 4
+_DELETES_AT_ONCE = 1000
+# The mirror retries by itself. Left alone, the two libraries' retries multiply to minutes on a dead store.
+_CLIENT = {"retries": {"total_max_attempts": 2, "mode": "standard"}, "max_pool_connections": 32}
+_S3FS_ATTEMPTS = 2
+
+
+class S3Backend(FsspecBackend):
+    def __init__(self, url: str) -> None:
+        try:
+            import s3fs  # noqa: F401
+        except ImportError:
+            raise BadMirror('an s3:// URL needs the s3 extra: pip install "paddle-trainer[s3]"') from None
+        super().__init__(redact(url))
+        self._url_secrets, self._login = secrets_in_url(url), login_of(url)
+        self._bucket, _, root = self.url.partition("://")[2].partition("/")
+        self._root = f"{root}/" if root else ""
+        if not self._bucket or "?" in url.rpartition("@")[2]:
+            raise BadMirror(f"{self.url} should be s3://BUCKET/FOLDER, with no query; AWS_ENDPOINT_URL sets the server")
+
+    def connect(self, **options: Any) -> tuple[Any, str]:
+        if self._login:
+            options.update(key=unquote(self._login[0]), secret=unquote(self._login[1]))
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        store, root = super().connect(config_kwargs={**_CLIENT, **configured}, **options)
+        store.retries = _S3FS_ATTEMPTS
+        return store, root
+
+    def secrets(self) -> Iterable[str]:
+        # Keys from a profile or a role are known only to the client.
+        session = getattr(self._opened[0], "session", None) if self._opened else None
+        found = vars(getattr(session, "_credentials", None) or self)
+        names = [f"{hidden}{name}" for name in ("access_key", "secret_key", "token") for hidden in ("", "_")]
+        return [*super().secrets(), *(found[name] for name in names if isinstance(found.get(name), str))]
+
+    def names(self, prefix: str) -> list[str]:
+        folders = self._listed("CommonPrefixes", Prefix=self._root + prefix, Delimiter="/")
+        return [folder["Prefix"].removeprefix(self._root).rstrip("/") for folder in folders]
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        files = self._listed("Contents", Prefix=self._root + prefix)
+        return {file["Key"].removeprefix(self._root): file["Size"] for file in files}
+
+    def put(self, source: Path, key: str, advance: Advance) -> None:
+        with self.translated(key):
+            part = max(BLOCK, source.stat().st_size // _MOST_PARTS + 1)
+            self.store.put_file(
+                str(source), self.path_of(key), _Callback(advance), chunksize=part, max_concurrency=_PARTS_AT_ONCE
+            )
+
+    def remove(self, keys: list[str]) -> None:
+        # Not `rm`, which reads keys as globs and passes over those that it could not delete.
+        with self.translated():
+            for start in range(0, len(keys), _DELETES_AT_ONCE):
+                objects = [{"Key": self._root + key} for key in keys[start : start + _DELETES_AT_ONCE]]
+                for error in self._call("delete_objects", Delete={"Objects": objects, "Quiet": True}).get("Errors", ()):
+                    raise OSError(f"{error.get('Key')} was not deleted: {error.get('Message')}")
+
+    def drop_partial_uploads(self, is_dead: Callable[[str], bool]) -> None:
+        with self.translated():
+            for upload in self._call("list_multipart_uploads", Prefix=self._root).get("Uploads", ()):
+                if upload["Key"].startswith(self._root) and is_dead(upload["Key"].removeprefix(self._root)):
+                    with contextlib.suppress(FileNotFoundError):
+                        self._call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _call(self, method: str, **request: Any) -> dict[str, Any]:
+        return self.store.call_s3(method, Bucket=self._bucket, **request)
+
+    def _listed(self, part: str, **request: Any) -> Iterator[dict[str, Any]]:
+        # s3fs's own listings give the same error for an empty folder and a missing bucket.
+        with self.translated():
+            while True:
+                page = self._call("list_objects_v2", **request, **self.store.req_kw)
+                yield from page.get(part, ())
+                if not page.get("IsTruncated"):
+                    return
+                request["ContinuationToken"] = page["NextContinuationToken"]
+
+
+class _Callback(fsspec.Callback):
+    def __init__(self, advance: Advance) -> None:
+        super().__init__()
+        self._advance = advance
+
+    def relative_update(self, inc: int = 1) -> None:
+        self._advance(inc)

@@ -1,0 +1,63 @@
+"""The Trainer's side of `mirror_dir`. For the leading process, while it holds the folder lock."""
+
+import functools
+import time
+from pathlib import Path
+
+from checkpoint.mirror.errors import BadMirror
+from checkpoint.mirror.remote import RemoteRun
+from checkpoint.mirror.restore import Restorer
+from checkpoint.mirror.uploader import Uploader
+from checkpoint.retention import Retention
+from checkpoint.store import Store
+from trainer.arguments import TrainingArguments
+from trainer.errors import ConfigError
+from trainer.runtime.bars import progress_bar
+
+
+class Mirroring:
+    """Without `args.mirror_dir`, every method does nothing."""
+
+    def __init__(self, args: TrainingArguments, store: Store) -> None:
+        self._restorer: Restorer | None = None
+        self._uploader: Uploader | None = None
+        if not args.mirror_dir:
+            return
+        try:
+            remote = RemoteRun(args.mirror_dir)
+        except BadMirror as error:
+            raise ConfigError(f"mirror_dir: {error}") from None
+        if remote.backend.folder == store.root.resolve():
+            raise ConfigError("mirror_dir is the same folder as output_dir; choose another place for the copies")
+        limit = args.save_total_limit if args.mirror_total_limit is None else args.mirror_total_limit
+        self._restorer = Restorer(remote, store, may_replace=args.overwrite_output_dir, bar=progress_bar)
+        self._new_uploader = functools.partial(Uploader, self._restorer, Retention(limit, args.keep_every_steps))
+        self._began = time.time()
+
+    def restore(self) -> None:
+        """Fetch the mirror's newest sound checkpoint, unless the run folder is as far."""
+        if self._restorer:
+            try:
+                self._restorer.restore()
+            except BadMirror as error:
+                raise ConfigError(f"mirror_dir: {error}") from None
+
+    def repair(self, path: Path) -> bool:
+        """Mend a local checkpoint from the mirror. For `Store.newest_sound`."""
+        return self._restorer is not None and self._restorer.repair(path)
+
+    def start(self) -> None:
+        """Claim the mirror and upload what it lacks, all in the background."""
+        if self._restorer and not self._uploader:
+            self._uploader = self._new_uploader(self._began)
+
+    def committed(self) -> None:
+        """There is a new checkpoint. This never waits for the mirror."""
+        if uploader := self._uploader:
+            uploader.committed()
+
+    def finish(self, seconds: float | None) -> None:
+        """Upload what is pending within `seconds` (None: for as long as it advances), then stop."""
+        uploader, self._uploader = self._uploader, None
+        if uploader:
+            uploader.finish(seconds, progress_bar)
