@@ -9,8 +9,9 @@ from checkpoint.errors import DamagedCheckpoint, NotACheckpoint
 from checkpoint.listing import is_paddlenlp_checkpoint, step_in_name
 from checkpoint.lock import LOCK
 from checkpoint.manifest import MANIFEST, read_manifest
-from checkpoint.tools.runs import LocalRun, MirrorRun, Run
-from checkpoint.tools.source import LocalSource, RemoteSource, Source
+from checkpoint.mirror.layout import JOB
+from checkpoint.tools.runs import LocalRun, Run
+from checkpoint.tools.source import LocalSource, Source
 
 logger = logging.getLogger("checkpoint")
 
@@ -19,8 +20,10 @@ _RUN_FILES = {journal.EVENTS, journal.METRICS, LOCK}
 
 def locate(where: str | os.PathLike) -> Run | Source:
     where = os.path.expanduser(where)
-    if "://" in where:
-        return _locate_in_mirror(where)
+    if _is_mirror(where):
+        from checkpoint.tools.mirrored import locate_in_mirror
+
+        return locate_in_mirror(where)
     path = Path(where)
     if not path.is_dir():
         raise NotACheckpoint(f"there is no run or checkpoint at {where}: no such folder")
@@ -60,9 +63,10 @@ def newest_of(run: Run, count: int) -> list[Source]:
     return holdings.committed[:count]
 
 
-def _locate_in_mirror(url: str) -> Run | Source:
-    from checkpoint.mirror.remote import find_checkpoint
+def _is_mirror(where: str) -> bool:
+    # A plain folder is known without the mirror's modules, which would double the time to start.
+    if os.path.isdir(where) and not any(name.startswith(JOB) for name in os.listdir(where)):
+        return False
+    from checkpoint.mirror.remote import is_mirror
 
-    if url.rstrip("/").rpartition("/")[2].startswith("checkpoint-"):
-        return RemoteSource(find_checkpoint(url))
-    return MirrorRun(url)
+    return is_mirror(where)

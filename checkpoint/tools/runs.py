@@ -10,7 +10,7 @@ from typing import Any
 from checkpoint import journal, lock
 from checkpoint.errors import FolderBusy
 from checkpoint.listing import Lister
-from checkpoint.tools.source import LocalSource, RemoteSource, Source
+from checkpoint.tools.source import LocalSource, Source
 
 
 @dataclass
@@ -91,28 +91,3 @@ class LocalRun(Run):
         from checkpoint.commit import discard
 
         discard(Path(source.where))
-
-
-class MirrorRun(Run):
-    is_mirror = True
-
-    def __init__(self, url: str) -> None:
-        from checkpoint.mirror.remote import RemoteRun, redact
-
-        self._remote, self.where = RemoteRun(url), redact(url)
-
-    def scan(self) -> Holdings:
-        return Holdings([RemoteSource(each) for each in self._remote.checkpoints()])
-
-    def rows(self, name: str) -> list[dict[str, Any]]:
-        return list(journal.parse_rows((self._remote.read_run_file(name) or b"").splitlines()))
-
-    def holder(self) -> dict[str, Any] | None:
-        return None
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def delete(self, source: Source) -> None:
-        assert isinstance(source, RemoteSource)
-        self._remote.delete(source.remote)

@@ -4,11 +4,10 @@ import contextlib
 import errno
 import os
 import resource
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any
 
 import xxhash
 
@@ -17,13 +16,9 @@ from checkpoint.errors import DamagedCheckpoint
 from checkpoint.manifest import Manifest, parse_json, read_manifest
 from checkpoint.tools.errors import Vanished
 
-if TYPE_CHECKING:
-    from checkpoint.mirror.remote import RemoteCheckpoint
-
 MAX_WHOLE_FILE_BYTES = 256 << 20
 _BLOCK = 1 << 20
-# Each open remote file holds a read-ahead buffer.
-_OPEN_REMOTE_FILES = 3
+FILES_AT_ONCE = 3
 
 
 class Source(ABC):
@@ -73,7 +68,7 @@ class Source(ABC):
     def damaged_files(self, names: Iterable[str] | None = None) -> dict[str, str]:
         """What is wrong with each file that is not as it was saved."""
         names = sorted(self.manifest.files if names is None else names)
-        problems = fs.in_parallel(self._problem_with, names, _OPEN_REMOTE_FILES)
+        problems = fs.in_parallel(self._problem_with, names, FILES_AT_ONCE)
         return {name: problem for name, problem in zip(names, problems, strict=True) if problem}
 
     def verify(self, names: Iterable[str] | None = None) -> None:
@@ -153,42 +148,4 @@ class LocalSource(Source):
         try:
             return read_manifest(self.path).to_bytes() == self.manifest.to_bytes()
         except (DamagedCheckpoint, OSError):
-            return False
-
-
-class RemoteSource(Source):
-    def __init__(self, remote: "RemoteCheckpoint") -> None:
-        from checkpoint.mirror.remote import redact
-
-        super().__init__(redact(remote.url), remote.manifest)
-        self.remote = remote
-        self._files: dict[str, BinaryIO] = {}
-        self._lock = threading.Lock()
-
-    def __exit__(self, *_: object) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
-
-    def _file(self, name: str) -> BinaryIO:
-        self._files[name] = self._files.pop(name, None) or self.remote.open(name)
-        if len(self._files) > _OPEN_REMOTE_FILES:
-            self._files.pop(next(iter(self._files))).close()
-        return self._files[name]
-
-    def _size_of(self, name: str) -> int:
-        with self._lock:
-            return self._file(name).seek(0, os.SEEK_END)
-
-    def _read(self, name: str, offset: int, count: int) -> bytes:
-        with self._lock:
-            file = self._file(name)
-            file.seek(offset)
-            return file.read(count)
-
-    def _is_still_there(self) -> bool:
-        from checkpoint.mirror.remote import find_checkpoint
-
-        try:
-            return find_checkpoint(self.remote.url).manifest.to_bytes() == self.manifest.to_bytes()
-        except (DamagedCheckpoint, FileNotFoundError):
             return False

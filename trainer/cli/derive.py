@@ -1,3 +1,180 @@
+"""`pdtrain export`, `average`, `prune` and `plot`: the commands that make or delete something."""
+
+import contextlib
+import enum
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from checkpoint.tools.errors import BadRequest
+from trainer.cli import views
+from trainer.cli.inspection import CHECKPOINT_HELP, CheckpointArgument, RunArgument
+from trainer.cli.printing import AsJson, print_json, say
+from trainer.errors import ConfigError
+from trainer.logs import logger
+
+if TYPE_CHECKING:
+    from checkpoint.tools.source import Source
+
 commands = typer.Typer()
+
+
+class Dtype(str, enum.Enum):
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+DtypeOption = Annotated[Dtype | None, typer.Option("--dtype", help="Cast the floating-point tensors.")]
+Ema = Annotated[bool, typer.Option("--ema", help="Take the EMA weights instead of the live ones.")]
+_OUT_HELP = "A new folder, or an earlier export to replace."
+_PICTURES = ("png", "svg", "pdf")
+
+
+@commands.command()
+def export(
+    checkpoint: CheckpointArgument,
+    out: Annotated[str, typer.Argument(metavar="OUT", help=_OUT_HELP)],
+    dtype: DtypeOption = None,
+    ema: Ema = False,
+    merge_lora: Annotated[bool, typer.Option("--merge_lora", "--merge-lora", help="Merge into the base.")] = False,
+    base: Annotated[str | None, typer.Option(help="With --merge_lora: where the base model is now.")] = None,
+) -> None:
+    """Write a checkpoint's model alone, for inference."""
+    from checkpoint.tools.derive import write_model
+    from checkpoint.tools.locate import open_checkpoint
+
+    if base and not merge_lora:
+        raise ConfigError("--base is for --merge_lora; add that, or leave --base out")
+    target, dtype_name = _local_path(out), dtype.value if dtype else None
+    with _refusals_as_bad_input(), open_checkpoint(checkpoint) as source:
+        if merge_lora:
+            _export_merged(source, target, dtype_name, ema, base)
+        else:
+            write_model([source], target, dtype=dtype_name, ema=ema)
+    logger.info("Exported %s.", source.where)
+    say(str(target))
+
+
+@commands.command()
+def average(
+    checkpoints: Annotated[list[str], typer.Argument(metavar="CKPT...", help=CHECKPOINT_HELP)],
+    out: Annotated[str, typer.Option("--out", "--output", "-o", metavar="OUT", help=_OUT_HELP)],
+    last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take the newest N of each run given.")] = None,
+    dtype: DtypeOption = None,
+    ema: Ema = False,
+) -> None:
+    """Write the mean of several checkpoints' weights."""
+    from checkpoint.tools.derive import write_model
+    from checkpoint.tools.locate import newest_of, open_checkpoint, open_run
+
+    target = _local_path(out)
+    with _refusals_as_bad_input(), contextlib.ExitStack() as stack:
+        found = (newest_of(open_run(where), last) if last else [open_checkpoint(where)] for where in checkpoints)
+        sources = [stack.enter_context(source) for each in found for source in each]
+        if len(sources) == 1:
+            logger.warning("this is the mean of one checkpoint; name several, or a run with --last N")
+        write_model(sources, target, dtype=dtype.value if dtype else None, ema=ema)
+    logger.info("Averaged steps %s.", ", ".join(map(str, sorted(source.step for source in sources))))
+    say(str(target))
+
+
+@commands.command()
+def prune(
+    run: RunArgument,
+    keep: Annotated[
+        int | None,
+        typer.Option(
+            *("--keep", "--save_total_limit", "--save-total-limit"),
+            min=1,
+            metavar="N",
+            help="Keep the newest N, beside the best. Default: the run's own limit.",
+        ),
+    ] = None,
+    keep_every_steps: Annotated[
+        int | None,
+        typer.Option(
+            *("--keep_every_steps", "--keep-every-steps"),
+            min=0,
+            metavar="N",
+            help="Also keep multiples of N; 0 for none. Default: the run's own.",
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry_run", "--dry-run", help="Only say what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete the checkpoints that a retention rule lets go."""
+    from checkpoint.tools import keeping
+    from checkpoint.tools.locate import open_run
+
+    with _refusals_as_bad_input():
+        verdicts = keeping.prune(open_run(run), keep, keep_every_steps, dry_run=dry_run)
+    if as_json:
+        kept, pruned = ([each for each in verdicts if bool(each.kept_as) is wanted] for wanted in (True, False))
+        print_json({"dry_run": dry_run, "kept": kept, "pruned": pruned})
+    else:
+        views.print_verdicts(verdicts, dry_run)
+
+
+@commands.command()
+def plot(
+    run: RunArgument,
+    out: Annotated[
+        str | None, typer.Option("--out", "--output", "-o", metavar="FILE", help="Default: <run's name>.png, here.")
+    ] = None,
+    title: Annotated[str | None, typer.Option(help="Default: the run's name.")] = None,
+) -> None:
+    """Draw loss, evaluations and learning rate as a PNG."""
+    from checkpoint.tools.curves import read_curves
+    from checkpoint.tools.history import lives_of
+    from checkpoint.tools.locate import open_run
+
+    found = open_run(run)
+    name = os.path.basename(os.path.abspath(found.where))
+    target = _local_path(out or re.sub(r"[^\w.-]", "_", name) + ".png")
+    if (kind := target.suffix[1:].lower()) not in _PICTURES:
+        raise ConfigError(f"{target} should end in .png, .svg or .pdf")
+    curves = read_curves(found)
+    if not any(metric == "loss" or metric.startswith("eval_") for metric in curves):
+        raise ConfigError(f"{found.where} has logged no loss or evaluation yet; the first comes after logging_steps")
+
+    from trainer.cli.chart import render
+
+    picture = render(title or name, curves, lives_of(found), kind)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(picture)
+    say(str(target))
+
+
+def _export_merged(source: "Source", target: Path, dtype: str | None, ema: bool, base: str | None) -> None:
+    from checkpoint.tools.derive import LORA_CONFIG, check_target, write_model
+
+    if LORA_CONFIG not in source.manifest.files:
+        raise ConfigError(f"{source.where} holds no LoRA adapter; export it without --merge_lora")
+    check_target(target, [source])
+    # The adapter is small. A copy of it serves a mirror and --ema alike, and no live run can prune it.
+    with tempfile.TemporaryDirectory(prefix="pdtrain-adapter-") as scratch:
+        adapter = write_model([source], Path(scratch, "adapter"), ema=ema)
+
+        from trainer.tasks.lora import export_merged
+
+        export_merged(adapter, target, dtype=dtype, base=base)
+
+
+def _local_path(out: str) -> Path:
+    if not out or "://" in out:
+        raise ConfigError("the output should be a local path; only inputs may be URLs")
+    return Path(os.path.expanduser(out))
+
+
+@contextlib.contextmanager
+def _refusals_as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise ConfigError(str(error)) from None

@@ -1,0 +1,46 @@
+"""Verify one checkpoint, or all of a run's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from checkpoint.errors import DamagedCheckpoint, NotACheckpoint
+from checkpoint.manifest import MANIFEST
+from checkpoint.mirror.redaction import redact
+from checkpoint.tools.errors import Vanished
+from checkpoint.tools.locate import locate
+from checkpoint.tools.source import Source
+
+
+@dataclass(frozen=True)
+class Finding:
+    where: str
+    result: Literal["sound", "damaged", "pruned"]
+    # What is wrong with each file that is not as it was saved.
+    damaged: dict[str, str] = field(default_factory=dict)
+
+
+def verify(where: str) -> Iterator[Finding]:
+    """Newest commit first."""
+    try:
+        found = locate(where)
+    except DamagedCheckpoint as error:
+        yield Finding(redact(where), "damaged", {MANIFEST: str(error)})
+        return
+    if isinstance(found, Source):
+        yield _finding(found)
+        return
+    holdings = found.scan()
+    if not holdings.committed and not holdings.broken:
+        raise NotACheckpoint(f"{found.where} has no checkpoint to verify")
+    yield from map(_finding, holdings.committed)
+    yield from (Finding(place, "damaged", {MANIFEST: problem}) for place, problem in holdings.broken.items())
+
+
+def _finding(source: Source) -> Finding:
+    try:
+        with source:
+            damaged = source.damaged_files()
+    except Vanished:
+        return Finding(source.where, "pruned")
+    return Finding(source.where, "damaged" if damaged else "sound", damaged)

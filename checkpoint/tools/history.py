@@ -1,0 +1,80 @@
+"""What a run has been through: its events, read as the lives of the processes that worked on it."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from checkpoint.journal import EVENTS, PROGRESS
+from checkpoint.tools import facts
+from checkpoint.tools.runs import Run
+
+logger = logging.getLogger("checkpoint")
+
+_ENDINGS = ("preempted", "finished", "failed")
+
+
+@dataclass
+class Life:
+    """One start, and all until the next."""
+
+    began: float
+    first_step: int
+    max_steps: int | None
+    # The last that is known of it. A killed process may have gone up to a second further.
+    last_seen: float
+    last_step: int
+    training_seconds: float = 0.0
+    seconds_per_step: float | None = None
+    # None while it lives, and if it was killed.
+    ending: str | None = None
+    reason: str | None = None
+    saves: list[int] = field(default_factory=list)
+    # From which step to which.
+    rollbacks: list[tuple[int, int]] = field(default_factory=list)
+    # Progress from before the last rollback counts steps that were given up.
+    _went_back: float = field(default=0.0, init=False, repr=False)
+
+    def add_event(self, event: str, when: float, row: dict[str, Any]) -> None:
+        step = facts.count(row, "step")
+        if event in _ENDINGS:
+            self.ending, self.reason = event, facts.text(row, "reason") or facts.text(row, "error")
+            self.last_seen, self.last_step = when, self.last_step if step is None else step
+        elif event == "save" and step is not None:
+            self.saves.append(step)
+            if not self.ending:
+                self.last_seen, self.last_step = when, max(self.last_step, step)
+        elif event == "rollback" and step is not None and (to_step := facts.count(row, "to_step")) is not None:
+            self.rollbacks.append((step, to_step))
+            self.last_seen, self.last_step, self._went_back = when, to_step, when
+
+    def add_progress(self, progress: dict[str, Any]) -> None:
+        when = facts.number(progress, "time")
+        # An older one was left by an earlier process.
+        if when is None or when < self.began:
+            return
+        self.training_seconds = max(0.0, facts.number(progress, "training_seconds") or 0.0)
+        self.seconds_per_step = facts.number(progress, "seconds_per_step")
+        if not self.ending:
+            self.last_seen = max(self.last_seen, when)
+            if when >= self._went_back:
+                self.last_step = max(self.last_step, facts.count(progress, "step") or 0)
+
+
+def lives_of(run: Run) -> list[Life]:
+    lives: list[Life] = []
+    malformed = 0
+    for row in run.rows(EVENTS):
+        event, when, step = facts.text(row, "event"), facts.number(row, "time"), facts.count(row, "step")
+        if event is None or when is None or (event == "start" and step is None):
+            malformed += 1
+        elif event == "start" and step is not None:
+            if lives:
+                lives[-1].add_progress(facts.mapping(row, "previous"))
+            lives.append(Life(when, step, facts.count(row, "max_steps"), when, step))
+        elif lives:
+            lives[-1].add_event(event, when, row)
+    if malformed:
+        logger.warning("%s/%s has malformed events, which are passed over: %d", run.where, EVENTS, malformed)
+    if lives:
+        lives[-1].add_progress(next(iter(run.rows(PROGRESS)), {}))
+    return lives

@@ -1,0 +1,91 @@
+"""Where a run stands, and what interruptions have cost it."""
+
+import itertools
+import time
+from dataclasses import dataclass
+
+from checkpoint.lock import describe_holder
+from checkpoint.tools import facts
+from checkpoint.tools.history import Life, lives_of
+from checkpoint.tools.runs import Run
+
+
+@dataclass(frozen=True)
+class Status:
+    where: str
+    # running, preempted, failed, finished or killed; "unfinished" where nothing tells which.
+    state: str
+    detail: str | None
+    step: int
+    checkpoint_step: int | None
+    max_steps: int | None = None
+    last_seen: float | None = None
+    seconds_per_step: float | None = None
+    seconds_left: float | None = None
+    restarts: int = 0
+    kills: int = 0
+    rollbacks: int = 0
+    steps_redone: int = 0
+    # In training steps; with a process up; and since the first start, the waits between processes included.
+    training_seconds: float = 0.0
+    process_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    training_share: float | None = None
+
+
+def status_of(run: Run) -> Status:
+    # Asked on both sides, so that a run that ends or begins just now is not taken for a killed one.
+    holder = run.holder()
+    lives = lives_of(run)
+    holder = run.holder() if holder is None else holder
+    saved = next((each.step for each in run.scan().committed), None)
+    state, detail = _state(run, lives, holder)
+    if not lives:
+        return Status(run.where, state, detail, saved or 0, saved)
+    last, handovers = lives[-1], list(itertools.pairwise(lives))
+    rollbacks = [each for life in lives for each in life.rollbacks]
+    pace = next((life.seconds_per_step for life in reversed(lives) if life.seconds_per_step), None)
+    # A stopped run goes on from its checkpoint.
+    steps_left = (last.max_steps or 0) - (last.last_step if state == "running" else saved or 0)
+    training, wall = sum(life.training_seconds for life in lives), last.last_seen - lives[0].began
+    return Status(
+        run.where,
+        state,
+        detail,
+        last.last_step,
+        saved,
+        max_steps=last.max_steps,
+        last_seen=last.last_seen,
+        seconds_per_step=pace,
+        seconds_left=0.0 if state == "finished" else pace * max(0, steps_left) if pace and last.max_steps else None,
+        restarts=sum(before.ending != "finished" for before, _ in handovers),
+        kills=sum(before.ending is None for before, _ in handovers) + (state == "killed"),
+        rollbacks=len(rollbacks),
+        steps_redone=sum(max(0, before.last_step - after.first_step) for before, after in handovers)
+        + sum(max(0, step - to_step) for step, to_step in rollbacks),
+        training_seconds=training,
+        process_seconds=sum(max(0.0, life.last_seen - life.began) for life in lives),
+        wall_seconds=max(0.0, wall),
+        training_share=min(1.0, training / wall) if wall > 0 else None,
+    )
+
+
+def _state(run: Run, lives: list[Life], holder: dict | None) -> tuple[str, str | None]:
+    ending = lives[-1].ending if lives else None
+    # A script may keep the lock after its training has ended. A holder that came later is starting up.
+    if holder is not None and (not ending or (facts.number(holder, "since") or time.time()) > lives[-1].last_seen):
+        return "running", _describe(holder)
+    if ending:
+        return ending, lives[-1].reason
+    if not lives:
+        return "unfinished", "no start is recorded"
+    if run.is_mirror:
+        return "unfinished", "as of the last upload; a mirror cannot tell whether the job lives"
+    return "killed", None
+
+
+def _describe(holder: dict) -> str:
+    try:
+        return describe_holder(holder)
+    except (OverflowError, OSError, ValueError):
+        return "another process"

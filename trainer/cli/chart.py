@@ -1,0 +1,122 @@
+"""The picture that `pdtrain plot` draws."""
+
+import io
+import itertools
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from checkpoint.tools.history import Life
+from trainer.logs import printable
+
+Curve = dict[int, float]
+
+_TRAIN, _EVAL, _RATE, _SAVE, _RESTART, _ROLLBACK = "#2563a8", "#e07b14", "#555f6b", "#2e8b57", "#7b52ab", "#cc3333"
+_MOST_METRIC_PANELS = 3
+_NOT_A_RESULT = ("_runtime", "_per_second", "_samples", "_perplexity", "_ppl")
+# Above this many points, the loss is drawn faint under its running mean.
+_SMOOTH_FROM = 200
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#999999",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#ebebeb",
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+
+
+def render(title: str, curves: dict[str, Curve], lives: list[Life], kind: str = "png") -> bytes:
+    content = io.BytesIO()
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        draw(title, curves, lives).savefig(content, format=kind, dpi=130)
+    return content.getvalue()
+
+
+def draw(title: str, curves: dict[str, Curve], lives: list[Life]) -> Figure:
+    metrics = [name for name in curves if name.startswith("eval_") and not name.endswith(_NOT_A_RESULT)]
+    lower = [name for name in metrics if name != "eval_loss"][:_MOST_METRIC_PANELS]
+    lower += ["learning_rate"] if "learning_rate" in curves else []
+    figure = Figure(figsize=(9, 4.2 + 1.3 * len(lower)), layout="constrained")
+    panels = figure.subplots(1 + len(lower), sharex=True, squeeze=False, height_ratios=[3] + [1] * len(lower))[:, 0]
+    _draw_losses(panels[0], curves)
+    for panel, name in zip(panels[1:], lower, strict=True):
+        style = {"color": _RATE} if name == "learning_rate" else {"color": _EVAL, "marker": "o", "markersize": 3.5}
+        panel.plot(list(curves[name]), list(curves[name].values()), linewidth=1.4, **style)
+        panel.set_ylabel(_label(name.removeprefix("eval_").replace("_", " "), 18))
+        panel.yaxis.set_major_locator(MaxNLocator(3))
+        panel.yaxis.set_major_formatter(StrMethodFormatter("{x:.4g}"))
+    for panel in panels:
+        _mark_interruptions(panel, lives)
+    _mark_saves(panels[0], lives)
+    panels[0].set_title(_label(title, 80), loc="left", fontweight="bold", pad=26)
+    handles, labels = panels[0].get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    panels[0].legend(
+        legend.values(), legend, loc="lower left", bbox_to_anchor=(0, 1), ncols=7, borderaxespad=0, columnspacing=1.2
+    )
+    panels[-1].set_xlabel("step")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    panels[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    panels[-1].set_xlim(left=0)
+    figure.align_ylabels(panels)
+    return figure
+
+
+def _draw_losses(panel: Axes, curves: dict[str, Curve]) -> None:
+    panel.set_ylabel("loss")
+    if train := curves.get("loss"):
+        steps, values = list(train), np.array(list(train.values()))
+        if len(steps) > _SMOOTH_FROM:
+            panel.plot(steps, values, color=_TRAIN, linewidth=0.6, alpha=0.25)
+            values = _running_mean(values, math.ceil(len(steps) / 200))
+        panel.plot(steps, values, color=_TRAIN, linewidth=1.5, marker="." if len(steps) < 30 else "", label="training")
+    if held_out := curves.get("eval_loss"):
+        points = list(held_out), list(held_out.values())
+        panel.plot(*points, color=_EVAL, linewidth=1.2, marker="o", markersize=4, label="evaluation")
+    panel.margins(x=0.015, y=0.08)
+
+
+def _running_mean(values: np.ndarray, reach: int) -> np.ndarray:
+    """Centred, with a window that narrows toward both ends, so that the curve neither lags nor starts low."""
+    at = np.arange(len(values))
+    half = np.minimum(reach, np.minimum(at, at[::-1]))
+    sums, counts = (np.concatenate([[0], np.cumsum(each)]) for each in (np.nan_to_num(values), ~np.isnan(values)))
+    mean = (sums[at + half + 1] - sums[at - half]) / np.maximum(1, counts[at + half + 1] - counts[at - half])
+    return np.where(np.isnan(values), np.nan, mean)
+
+
+def _mark_saves(panel: Axes, lives: list[Life]) -> None:
+    if steps := sorted({step for life in lives for step in life.saves}):
+        place = panel.get_xaxis_transform()
+        panel.plot(steps, [0.02] * len(steps), "^", color=_SAVE, markersize=5, transform=place, label="save")
+
+
+def _mark_interruptions(panel: Axes, lives: list[Life]) -> None:
+    for before, after in itertools.pairwise(lives):
+        if before.ending == "finished":
+            continue
+        panel.axvline(after.first_step, color=_RESTART, linewidth=1, linestyle="--", zorder=1, label="restart")
+        if before.last_step > after.first_step:
+            span = after.first_step, before.last_step
+            panel.axvspan(*span, color=_RESTART, alpha=0.12, linewidth=0, zorder=0, label="steps redone")
+    for step, to_step in (each for life in lives for each in life.rollbacks):
+        panel.axvline(step, color=_ROLLBACK, linewidth=1.2, linestyle=":", zorder=1, label="rollback")
+        panel.axvspan(to_step, step, color=_ROLLBACK, alpha=0.1, linewidth=0, zorder=0)
+
+
+def _label(text: str, longest: int) -> str:
+    text = printable(text).replace("\n", " ")
+    return text if len(text) <= longest else f"...{text[3 - longest :]}"

@@ -1,0 +1,86 @@
+"""Results on standard output. Whatever text they quote stays text, on one line."""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from trainer.logs import printable
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_DEEPEST = 100
+
+
+def say(text: str = "") -> None:
+    print(_one_line(text))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_plain(value), indent=2, allow_nan=False))
+
+
+def print_table(rows: Sequence[Sequence[object]], align: str, indent: str = "") -> None:
+    """`align` has a `<` or `>` for each column."""
+    from rich.cells import cell_len
+
+    cells = [[_one_line("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        parts = [cell + pad if side == "<" else pad + cell for cell, pad, side in zip(row, pads, align, strict=True)]
+        print((indent + "  ".join(parts)).rstrip())
+
+
+def flatten(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Nested JSON as dotted names and short texts."""
+    if isinstance(value, dict) and value and depth < _DEEPEST:
+        for key, child in value.items():
+            yield from flatten(child, f"{name}.{key}" if name else key, depth + 1)
+    else:
+        text = value if isinstance(value, str) and value else json.dumps(_plain(value), ensure_ascii=False)
+        yield name, text if len(text) <= 100 else f"{text[:100]}..."
+
+
+def size(count: float | None) -> str | None:
+    from rich.filesize import decimal
+
+    return None if count is None else decimal(int(count))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{max(0.0, seconds):.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, days = minutes // 60, minutes // 1440
+    if days:
+        return f"{days:.6g}d {hours % 24}h"
+    return f"{hours}h {minutes % 60:02d}m" if hours else f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"
+
+
+def age(moment: float | None) -> str | None:
+    return None if moment is None else duration(time.time() - moment)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Strict JSON has no NaN or infinity, so those become text."""
+    if depth > _DEEPEST:
+        return "nested too deeply"
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _plain(child, depth + 1) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(child, depth + 1) for child in value]
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
