@@ -15,6 +15,19 @@ from trainer.errors import ConfigError
 from trainer.logs import logger
 
 _MOST_PROBLEMS_SHOWN = 200
+# What other trainers call our keys, where the spelling gives no hint.
+_ELSEWHERE = {
+    "lr": "learning_rate",
+    "batch_size": "per_device_train_batch_size",
+    "epochs": "num_train_epochs",
+    "optimizer": "optim",
+    "model": "model_name_or_path",
+    "tokenizer": "tokenizer_name_or_path",
+    "block_size": "max_seq_length",
+    "validation_file": "eval_file",
+    "gradient_checkpointing": "recompute",
+    "num_workers": "dataloader_num_workers",
+}
 
 
 def keys_by_class(classes: Sequence[type]) -> list[dict[str, Key]]:
@@ -66,7 +79,8 @@ def _choose(
     for setting in sorted(settings, key=lambda setting: (setting.from_flag, "." in setting.name)):
         name, *path = setting.name.split(".")
         if name not in keys:
-            hint = suggestion(name, keys) if len(problems) < _MOST_PROBLEMS_SHOWN else ""
+            meant = _ELSEWHERE.get(name, name)
+            hint = suggestion(meant, keys) if len(problems) < _MOST_PROBLEMS_SHOWN else ""
             problems.append(complaint(setting.where, setting.name[:80], f"unknown key{hint}"))
         elif path and not (keys[name].takes(dict) and all(path)):
             problems.append(complaint(setting.where, setting.name, f"{name} has no such entry"))
@@ -101,7 +115,10 @@ def _convert(keys: dict[str, Key], chosen: dict[str, Setting], problems: list[st
                 problems.append(complaint(setting.where, name, error.problem))
     for name, key in keys.items():
         if name not in chosen and key.field.default is key.field.default_factory is dataclasses.MISSING:
-            problems.append(f"{name}: is required; add --{name}")
+            if key.annotation is bool:
+                values[name] = False
+            else:
+                problems.append(f"{name}: is required; add --{name}")
     return values
 
 

@@ -122,6 +122,8 @@ def _honour(args: Any, given: dict[str, Any]) -> None:
     evaluates = pretrains and (args.do_eval or args.eval_steps or args.evaluation_strategy != "no")
     split = given.get("split") or (_USUAL_SPLIT if evaluates else None)
     given["split"] = _held_out_share(split) if split and not args.eval_file else None
+    if given["split"] and not args.split and not args.eval_split and args.should_log:
+        logger.info("Holding out the last %.1f%% of the corpus; set eval_split for another share", 100 * given["split"])
     for alias, target in ALIASES.items():
         if given.get(alias) is not None and getattr(args, target) == args.__dataclass_fields__[target].default:
             setattr(args, target, given[alias])

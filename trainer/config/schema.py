@@ -97,6 +97,6 @@ def coerce(name: str, annotation: Any, value: Any) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
         raise BadKey(name, f"{problem}, but it is {value!r:.80}") from None
-    if isinstance(value, bool) and not isinstance(checked, bool):
+    if isinstance(value, bool) and type(checked) in (int, float):
         raise BadKey(name, f"should be a number, but it is {str(value).lower()}")
     return checked

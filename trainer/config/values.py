@@ -31,6 +31,8 @@ class Key:
 
     def convert(self, value: Any) -> Any:
         name = self.field.name
+        if isinstance(value, dict) and "on_resume" in self.field.metadata:
+            value = {entry: _loosened(each) for entry, each in value.items()}
         value = _interpret(value, self.annotation)
         if value is None and self.field.default is None:
             return None
@@ -62,45 +64,40 @@ def alternatives(annotation: Any) -> list[Any]:
 def _interpret(value: Any, annotation: Any) -> Any:
     kinds = alternatives(annotation)
     if isinstance(value, dict):
-        # No schema says what these are, and a model would take "false" for true.
-        return {name: _untyped(_unquoted(each)) for name, each in value.items()}
+        return {name: _interpret(each, _item_type(kinds, dict)) for name, each in value.items()}
     if isinstance(value, list):
-        items = [typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is list]
-        return [_interpret(each, items[0][0] if items and items[0] else Any) for each in value]
+        return [_interpret(each, _item_type(kinds, list)) for each in value]
     if not isinstance(value, str):
         return value
-    if isinstance(value, Bare) and value in _NULLS:
-        return None
+    if Any in kinds or (isinstance(value, Bare) and value in _NULLS):
+        return _as_yaml_reads(value) if isinstance(value, Bare) else value
     word = unicodedata.normalize("NFKC", value).strip().lower()
-    for choice in (choice for kind in kinds if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)):
+    choices = [choice for kind in kinds if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
+    for choice in choices:
         if word == str(choice).lower():
             return choice
-    if bool in kinds and word in _BOOLEANS:
+    if word in _BOOLEANS and (bool in kinds or "no" in choices):
         return _BOOLEANS[word]
-    if not {int, float, bool, Any}.isdisjoint(kinds) and str not in kinds:
-        if Any in kinds:
-            return _untyped(value)
-        return None if word == "none" and types.NoneType in kinds else _untyped(Bare(word)) if word else ""
-    if any(typing.get_origin(kind) is Literal for kind in kinds) and _BOOLEANS.get(word) is False:
-        return False
+    if word and str not in kinds and any(kind in (int, float, bool) for kind in kinds):
+        return None if word == "none" else _as_yaml_reads(word)
     return str(value)
 
 
-def _unquoted(value: Any) -> Any:
-    is_typed = isinstance(value, str) and (_FLOAT.fullmatch(value) or value.lower() in ("true", "false"))
-    return Bare(value) if is_typed else value
+def _item_type(kinds: list[Any], container: type) -> Any:
+    declared = (typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is container)
+    return (next(declared, None) or [Any])[-1]
 
 
-def _untyped(value: Any) -> Any:
-    """As YAML 1.2 reads it, and with yes and no as booleans."""
-    if isinstance(value, dict):
-        return {name: _untyped(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_untyped(each) for each in value]
-    if not isinstance(value, Bare):
+def _loosened(value: Any) -> Any:
+    """An entry of `model_config` has no declared type, and a model would take `no` or "false" for true."""
+    if not isinstance(value, str):
         return value
-    if value in _NULLS:
+    return _BOOLEANS.get(value.lower(), Bare(value) if _FLOAT.fullmatch(value) else value)
+
+
+def _as_yaml_reads(text: str) -> Any:
+    if text in _NULLS:
         return None
-    if _INTEGER.fullmatch(value):
-        return int(value.replace("_", ""))
-    return float(value) if _FLOAT.fullmatch(value) else _BOOLEANS.get(value.lower(), str(value))
+    if _INTEGER.fullmatch(text):
+        return int(text.replace("_", ""))
+    return float(text) if _FLOAT.fullmatch(text) else {"true": True, "false": False}.get(text.lower(), str(text))

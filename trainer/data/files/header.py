@@ -19,6 +19,8 @@ class Header:
     names: list[str]
     offset: int
     line_count: int
+    cell_count: int
+    """With the empty cells at the end, which some programs write in every row."""
     wanted: int
     """How many of the names the caller hoped for."""
 
@@ -33,6 +35,15 @@ def find_header(lines: Lines, usual_separator: str, columns: Sequence[str]) -> H
     readings = [rows for separator in separators if (rows := _first_rows(lines, separator, wanted))]
     if not readings:
         return None
+    header = _choose(readings)
+    below = [
+        row for rows in readings for row in rows if row.separator == header.separator and row.offset > header.offset
+    ]
+    header.cell_count = max(header.cell_count, min((row.cell_count for row in below), default=0))
+    return header
+
+
+def _choose(readings: list[list[Header]]) -> Header:
     named = [row for rows in readings for index, row in enumerate(rows) if _is_named_header(rows, index)]
     if named:
         return max(named, key=lambda row: (row.wanted, -row.offset))
@@ -49,7 +60,8 @@ def _first_rows(lines: Lines, separator: str, wanted: set[str]) -> list[Header]:
     while offset < SEARCHED_LINES and size < MAX_RECORD_CHARACTERS // 16 and (line := lines.peek(offset)) is not None:
         row = split_row(lines, offset, separator) or split_plainly(lines, offset, separator)
         if names := [cell.strip() for cell in row.cells[: filled_width(row.cells)]]:
-            rows.append(Header(separator, names, offset, row.line_count, len(wanted & set(map(folded, names)))))
+            hits = len(wanted & set(map(folded, names)))
+            rows.append(Header(separator, names, offset, row.line_count, len(row.cells), hits))
         offset += row.line_count
         size += len(line)
     return rows

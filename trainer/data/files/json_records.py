@@ -114,6 +114,8 @@ class _Stream:
         cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         if self.text[error.pos : error.pos + 1] in ("", "\n") or cause.startswith("unterminated"):
             cause = "the record is cut short, or a line break in a text is not written as \\n"
+        if self.text.startswith(("//", "#", "```"), error.pos):
+            cause = "JSON has no comments or code fences; remove it"
         seen_at = f" on line {line}" if line != self.line else ""
         return ConfigError(f"{self.where}: not valid JSON near {excerpt!r}{seen_at}: {cause}")
 

@@ -40,7 +40,10 @@ def stream_documents(
 ) -> Iterator[Iterable[str]]:
     """`read_documents` with each document in chunks, so that none has to fit in memory."""
     if source.path and source.format == "text":
-        yield read_text(source.path, on_progress)
+        looks_like_json, chunks = _sniffed(read_text(source.path, on_progress))
+        if looks_like_json:
+            logger.warning("%s: read as plain text; if it holds JSON records, give it the extension .jsonl", source)
+        yield chunks
         return
     column, empty_count, first_empty = text_column, 0, ""
     for record in read_records(source, [text_column] if text_column else TEXT_COLUMNS, on_progress):
@@ -63,10 +66,8 @@ def _records(source: Source, columns: Sequence[str], on_progress: OnProgress | N
         raise ConfigError(f"{source}: a tokenized corpus has no rows, and serves only for pretraining")
     if source.format == "parquet":
         return read_parquet(source.path, on_progress)
-    chunks = read_text(source.path, on_progress)
-    head = next(chunks, "")
-    chunks = itertools.chain([head] if head else [], chunks)
-    if source.format == "json" or re.match(r'\s*(\[\s*)?\{\s*"', head):
+    looks_like_json, chunks = _sniffed(read_text(source.path, on_progress))
+    if source.format == "json" or looks_like_json:
         return read_json(source.name, chunks, columns)
     lines = Lines(source.name, chunks)
     header = find_header(lines, "," if source.format == "csv" else "\t", columns)
@@ -76,6 +77,12 @@ def _records(source: Source, columns: Sequence[str], on_progress: OnProgress | N
     if source.format != "text" or (len(header.names) > 1 and header.wanted > (1 if header.offset else 0)):
         return read_table(lines, header)
     return _one_text_a_line(lines)
+
+
+def _sniffed(chunks: Iterator[str]) -> tuple[bool, Iterator[str]]:
+    """Whether the text begins as JSON records do, and all of it."""
+    head = next(chunks, "")
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', head)), itertools.chain([head] if head else [], chunks)
 
 
 def _one_text_a_line(lines: Lines) -> Iterator[Record]:

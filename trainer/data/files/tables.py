@@ -23,8 +23,8 @@ def read_table(lines: Lines, header: Header) -> Iterator[Record]:
         filled = filled_width(cells)
         if cells[:filled] == names and width > 1:
             logger.warning("%s: skipped a repetition of the header", lines.where)
-        elif filled > width or (filled and len(cells) < width):
-            raise _wrong_width(lines, header, max(filled, min(len(cells), width)))
+        elif filled > width or (filled and not width <= len(cells) <= header.cell_count):
+            raise _wrong_width(lines, header, len(cells))
         elif filled:
             yield Record({name: cell for name, cell in zip(names, cells, strict=False) if name}, lines.where)
         lines.skip(row.line_count)
@@ -90,5 +90,6 @@ def _wrong_width(lines: Lines, header: Header, count: int) -> ConfigError:
         else "the row is cut short, or a text with a line break is not in quotes"
     )
     return ConfigError(
-        f"{lines.where}: {count} cell(s) under a header of {len(header.names)} ({listed(header.names)}); {cause}"
+        f"{lines.where}: {count} cell(s) in {lines.peek()!r:.60} under a header of {len(header.names)} "
+        f"({listed(header.names)}); {cause}"
     )
