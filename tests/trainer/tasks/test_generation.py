@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from tests.trainer.tasks.tiny import SIZES, arguments, logits
+from trainer.errors import ConfigError
+from trainer.tasks.blueprint import plan_model
+from trainer.tasks.generation import continue_text, fill_masks
+from trainer.tasks.models import build_model
+from trainer.tasks.sampling import Sampling
+from trainer.tasks.tokenizer import ByteTokenizer
+
+BYTES = ByteTokenizer()
+
+
+def random_model(task, kind):
+    config = {"model_type": kind, **SIZES, "initializer_range": 0.5}
+    return build_model(plan_model(arguments(task, model_config=config)))
+
+
+@pytest.mark.parametrize("kind", ["gpt", "llama", "qwen2"])
+def test_the_cache_gives_what_rereading_everything_gives(kind):
+    model, ids = random_model("causal_lm", kind), list(b"once")
+    for _ in range(12):
+        ids.append(int(np.where(BYTES.may_follow(ids), logits(model, [ids])[0, -1], -np.inf).argmax()))
+    greedy = Sampling(12, temperature=0, stop_at_end=False)
+    assert continue_text(model, BYTES, b"once", 48, greedy) == BYTES.decode(ids[4:])
+
+
+def test_text_goes_on_past_the_context_whole_and_by_the_seed():
+    model = random_model("causal_lm", "gpt")
+    texts = [continue_text(model, BYTES, [], 48, Sampling(120, seed=seed, stop_at_end=False)) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    assert len(texts[0].encode()) > 116 and "\ufffd" not in texts[0]
+
+
+@pytest.mark.parametrize(("text", "width"), [("床前[MASK]月[MASK]，", 3), ("ab[MASK]d[MASK]!", 1)])
+def test_a_mask_becomes_one_whole_character_and_the_rest_is_untouched(text, width):
+    filled = fill_masks(random_model("masked_lm", "bert"), BYTES, text, 48)
+    assert f"{filled[:2]}[MASK]{filled[3]}[MASK]{filled[5:]}" == text
+    assert len(filled[2].encode()) == len(filled[4].encode()) == width
+
+
+@pytest.mark.parametrize(("text", "problem"), [("plain", r"no \[MASK\]"), ("x" * 50 + "[MASK]", "shorten")])
+def test_text_that_cannot_be_filled_is_refused(text, problem):
+    with pytest.raises(ConfigError, match=problem):
+        fill_masks(random_model("masked_lm", "bert"), BYTES, text, 48)

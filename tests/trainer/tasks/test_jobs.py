@@ -1,0 +1,33 @@
+import pytest
+
+from tests.trainer.tasks.tiny import SIZES, job_for
+from trainer.errors import ConfigError
+
+GPT = {"model_type": "gpt", **SIZES}
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"model_config": GPT | {"hiden_size": 8}}, "model_config.hiden_size: .*did you mean hidden_size"),
+        ({"model_config": GPT | {"layer_norm_eps": 1e-3}}, "not a setting of gpt"),
+        ({"model_config": GPT | {"hidden_size": "wide"}}, "hidden_size: should be a valid integer"),
+        ({"model_config": GPT | {"hidden_size": 15}}, "multiple of num_attention_heads"),
+        ({"model_config": GPT | {"vocab_size": 100}}, "261 tokens"),
+        ({"model_config": GPT | {"max_position_embeddings": 8}}, "max_seq_length.*8 positions"),
+        ({"model_config": GPT | {"model_type": "lama"}}, "did you mean llama"),
+        ({"model_config": GPT | {"model_type": "bert"}}, "task.*gpt, llama"),
+        ({"model_config": SIZES}, "needs a model_type"),
+        ({"model_config": None}, "model_config: is missing"),
+        ({"model_name_or_path": "./nowhere"}, "nowhere does not exist"),
+        ({"train_file": None}, "train_file: is missing"),
+        ({"eval_steps": 2}, "eval_file: is missing"),
+        ({"eval_split": 0.1, "eval_file": "a.txt"}, "cannot be combined"),
+        ({"eval_split": 0.1, "metric_for_best_model": "f1"}, "does not compute 'f1'"),
+        ({"label_column": "label"}, "no meaning for causal_lm"),
+        ({"lora": True}, "adapts a pretrained model"),
+    ],
+)
+def test_a_mistake_is_named(changes, problem):
+    with pytest.raises(ConfigError, match=problem):
+        job_for("causal_lm", **changes)

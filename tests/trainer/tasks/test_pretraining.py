@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from tests.trainer.tasks.tiny import job_for, write
+from trainer.errors import ConfigError
+from trainer.tasks.pretraining import Masker
+from trainer.tasks.tokenizer import ByteTokenizer
+
+
+def test_every_token_is_a_label_once_and_the_end_is_held_out(tmp_path):
+    text = write(tmp_path / "a.txt", "abcdefghijklmnopqr")
+    job = job_for("causal_lm", train_file=text, max_seq_length=4, eval_split=0.5)
+    for windows, inputs, labels in [(job.train, b"abcdefgh", b"bcdefghi"), (job.held_out, b"jklmnopq", b"klmnopqr")]:
+        batch = job.collate([windows[index] for index in range(len(windows))])
+        assert (batch["input_ids"].ravel().tolist(), batch["labels"].ravel().tolist()) == (list(inputs), list(labels))
+
+
+@pytest.mark.parametrize(("length", "split", "key"), [(48, 0, "train_file"), (100, 0.1, "eval_split")])
+def test_text_shorter_than_a_sequence_is_refused(tmp_path, length, split, key):
+    with pytest.raises(ConfigError, match=f"{key}.* tokens"):
+        job_for("causal_lm", train_file=write(tmp_path / "a.txt", "x" * length), eval_split=split)
+
+
+def test_masks_take_whole_characters_in_berts_proportions():
+    np.random.seed(0)
+    window = np.array(list("床前明月光".encode() * 20))
+    batch = Masker(ByteTokenizer(), 0.15)([window] * 100)
+    assert (batch["input_ids"][:, [0, -1]] == [257, 258]).all() and (batch["labels"][:, [0, -1]] == -100).all()
+    inputs, labels = batch["input_ids"][:, 1:-1], batch["labels"][:, 1:-1]
+    chosen = labels != -100
+    assert set(chosen.reshape(-1, 3).sum(axis=1)) == {0, 3}
+    assert (np.where(chosen, labels, inputs) == window).all()
+    assert chosen.mean() == pytest.approx(0.15, abs=0.01)
+    assert (inputs[chosen] == 259).mean() == pytest.approx(0.8, abs=0.03)
+    assert (inputs == labels)[chosen].mean() == pytest.approx(0.1, abs=0.03)
+
+
+def test_a_short_window_always_has_a_label():
+    batch = Masker(ByteTokenizer(), 0.01)([np.array([97, 260, 98])] * 50)
+    assert np.isin(batch["labels"], [97, 98]).any(axis=1).all() and 260 not in batch["labels"]

@@ -1,0 +1,93 @@
+import pickle
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.trainer.tasks.tiny import write
+from trainer.errors import ConfigError
+from trainer.tasks.tokenizer import ByteTokenizer
+from trainer.tasks.tokenizer_files import load_tokenizer
+
+BYTES = ByteTokenizer()
+WORDS = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\n##s\n月\n"
+
+
+@given(st.text(max_size=30) | st.just("a [SEP] is text"))
+def test_bytes_are_the_ids_and_come_back_whole(text):
+    ids = BYTES.encode(text)
+    assert ids == list(text.encode())
+    assert BYTES.decode(ids) == text
+    assert BYTES.encode_for_classifier([[text]], 200)[0].ids == [257, *ids, 258]
+
+
+def test_bytes_reopen_from_a_folder_with_or_without_this_package(tmp_path):
+    BYTES.save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path).fingerprint == pickle.loads(pickle.dumps(BYTES)).fingerprint == BYTES.fingerprint
+    plain = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert plain.encode("明月 x", add_special_tokens=False).ids == list("明月 x".encode())
+
+
+def test_whatever_may_follow_makes_valid_text():
+    random, ids = np.random.default_rng(0), []
+    for _ in range(3000):
+        ids.append(int(random.choice(np.flatnonzero(BYTES.may_follow(ids)))))
+    text = BYTES.decode(ids)
+    assert "\ufffd" not in text and bytes(ids).startswith(text.encode())
+    assert {len(character.encode()) for character in text} == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize(("lower", "first"), [(True, [5, 6]), (False, [1])])
+def test_a_bare_vocabulary_is_wordpiece_and_survives_saving(tmp_path, lower, first):
+    write(tmp_path / "vocab.txt", WORDS)
+    write(tmp_path / "tokenizer_config.json", {"do_lower_case": lower})
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode_for_classifier([["Hellos", "月"]], 9)[0].ids == [2, *first, 3, 7, 3]
+    tokenizer.save_pretrained(tmp_path / "saved")
+    again = load_tokenizer(tmp_path / "saved")
+    assert (again.fingerprint, again.special) == (tokenizer.fingerprint, tokenizer.special)
+
+
+def test_a_length_stored_in_the_file_cuts_nothing(tmp_path):
+    stored = tokenizers.BertWordPieceTokenizer(str(write(tmp_path / "vocab.txt", WORDS)))
+    stored.enable_truncation(4)
+    stored.enable_padding(length=20)
+    stored.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode("hello " * 10) == [5] * 10
+
+
+def test_merges_and_vocabulary_are_gpt2_style(tmp_path):
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator(["low lower lowest"] * 3, 270, special_tokens=["<|endoftext|>"], show_progress=False)
+    trained.save_model(str(tmp_path))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("low lower") == trained.encode("low lower").ids
+    assert tokenizer.separator_id == trained.token_to_id("<|endoftext|>")
+
+
+def test_sentencepiece_gives_its_own_ids(tmp_path):
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the quick brown fox jumps over the lazy dog"] * 9),
+        model_prefix=str(tmp_path / "sentencepiece.bpe"),
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    write(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+    tokenizer = load_tokenizer(tmp_path)
+    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "sentencepiece.bpe.model"))
+    assert tokenizer.encode("the lazy fox") == original.encode("the lazy fox")
+    assert (tokenizer.start_ids, tokenizer.separator_id) == ([1], 2)
+
+
+def test_missing_and_broken_files_are_named(tmp_path):
+    with pytest.raises(ConfigError, match="no tokenizer files"):
+        load_tokenizer(tmp_path)
+    write(tmp_path / "tokenizer.json", "{")
+    with pytest.raises(ConfigError, match="cannot be read"):
+        load_tokenizer(tmp_path)

@@ -1,0 +1,23 @@
+# Train a text classifier:  pdtrain run THIS_FILE
+# Stop it whenever you like; the same command resumes. Then:  pdtrain predict THIS_FILE --text "x = f(y)"
+task: classification
+model_config: {model_type: bert, hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 4}
+# For real work, replace model_config with a pretrained model, and lower learning_rate to 1e-4:
+# model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
+
+train_file: builtin:python-code-or-prose  # yours: a CSV, TSV, JSONL or Parquet file
+text_column: text                         # add text_pair_column for pairs
+label_column: label                       # names or numbers
+eval_split: 0.2                           # the last rows are held out; or set eval_file
+max_seq_length: 128
+group_by_length: true
+
+output_dir: runs/classify
+num_train_epochs: 4
+per_device_train_batch_size: 16
+learning_rate: 1e-3
+warmup_ratio: 0.1
+logging_steps: 25
+evaluation_strategy: epoch
+save_strategy: epoch
+save_total_limit: 2

@@ -1,0 +1,146 @@
+"""Everything that can be known and checked about a model before Paddle is imported."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.arguments import TrainingArguments
+from trainer.config.schema import BadKey
+from trainer.tasks import huggingface
+from trainer.tasks.families import FAMILIES, HEADS, Family, find_family
+from trainer.tasks.sources import find_folder, read_json
+from trainer.tasks.tokenizer import Tokenizer
+from trainer.tasks.tokenizer_files import load_tokenizer, read_tokenizer
+from trainer.tasks.weight_files import find_weight_files
+
+SOURCE = "model_name_or_path"
+# How the model ran where it was saved, which says nothing about this machine.
+_NOT_INHERITED = ("dtype", "torch_dtype", "use_cache", "return_dict", "use_flash_attention", "tensor_parallel_degree")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    task: str
+    config: dict[str, Any]
+    tokenizer: Tokenizer
+    folder: Path | None = None
+    """Where the weights are. None for a new model."""
+    new_head: bool = False
+    """The folder's classifier is for other labels."""
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config["model_type"]]
+
+    @property
+    def positions(self) -> int:
+        return self.config.get("max_position_embeddings", 2048 if "rope_theta" in self.family.keys else 512)
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The names of the classes, if the model already is a classifier."""
+        if saved_task(self.config) != "classification":
+            return None
+        names = self.config.get("id2label") or {n: f"LABEL_{n}" for n in range(self.config.get("num_labels", 2))}
+        return [str(names[index]) for index in sorted(names, key=int)]
+
+    def with_labels(self, labels: list[str]) -> "Blueprint":
+        config = {name: value for name, value in self.config.items() if name not in ("num_labels", "num_classes")}
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: index for index, label in enumerate(labels)}
+        config["architectures"] = [self.family.architecture(self.task)]
+        return dataclasses.replace(self, config=config, new_head=self.new_head or labels != self.labels)
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "lora_config.json").exists()
+
+
+def saved_task(config: dict[str, Any]) -> str | None:
+    """The task that a saved model's head is for."""
+    architecture = (config.get("architectures") or [""])[0].replace("LMHeadModel", "ForCausalLM")
+    return next((task for task, head in HEADS.items() if architecture.endswith(head)), None)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The folder's settings under PaddleNLP's names."""
+    path = next((folder / name for name in ("config.json", "model_config.json") if (folder / name).exists()), None)
+    if path is None:
+        raise BadKey(SOURCE, f"{folder} has neither a config.json nor a checkpoint")
+    config = read_json(path)
+    if huggingface.is_foreign_config(config):
+        return huggingface.convert_config(config)
+    # Early PaddleNLP releases nest the backbone's settings and name only the class.
+    for nested in config.pop("init_args", []):
+        config = nested | config if isinstance(nested, dict) else config
+    if name := config.pop("init_class", None):
+        kinds = [kind for kind, family in FAMILIES.items() if name.startswith(family.class_prefix)]
+        config = {"model_type": kinds[0] if kinds else name, "architectures": [name]} | config
+    find_family(config.get("model_type"), SOURCE)
+    return {name: value for name, value in config.items() if name not in _NOT_INHERITED}
+
+
+def plan_model(args: TrainingArguments, folder: Path | None = None) -> Blueprint:
+    """The model that `args` describe. `folder` stands in for `model_name_or_path`."""
+    task = required_task(args)
+    pretrained = bool(folder or args.continue_training)
+    if folder is None and args.model_name_or_path:
+        folder = find_folder(args.model_name_or_path, SOURCE, weights=pretrained)
+    if folder is None and args.model_config is None:
+        raise BadKey("model_config", "is missing; describe a new model with it, or set model_name_or_path")
+    saved = read_config(folder) if folder else {}
+    given = args.model_config or {}
+    family = find_family(given.get("model_type", saved.get("model_type")), "model_config")
+    if saved and saved["model_type"] != family.model_type:
+        raise BadKey("model_config", f"describes a {family.model_type}, but {folder} holds a {saved['model_type']}")
+    if task not in family.tasks:
+        able = ", ".join(kind for kind, each in FAMILIES.items() if task in each.tasks)
+        raise BadKey("task", f"{task} is not something that a {family.model_type} model does; these do: {able}")
+    given = family.check(given)
+
+    if folder and args.tokenizer_name_or_path in (None, args.model_name_or_path):
+        tokenizer = read_tokenizer(folder, SOURCE)
+    else:
+        tokenizer = load_tokenizer(args.tokenizer_name_or_path or "bytes")
+    config = (saved or _new_config(family, given, tokenizer, args.max_seq_length)) | given
+    family.check_heads(config)
+    if config.get("vocab_size", tokenizer.vocab_size) < tokenizer.vocab_size:
+        problem = (
+            f"the tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {config['vocab_size']}"
+        )
+        raise BadKey("model_config" if "vocab_size" in given else "tokenizer_name_or_path", problem)
+    if folder and pretrained and not is_adapter(folder):
+        find_weight_files(folder)
+    return Blueprint(task, config, tokenizer, folder if pretrained else None)
+
+
+def saved_blueprint(folder: Path) -> Blueprint:
+    """A folder's model as it was saved."""
+    config = read_config(folder)
+    task = saved_task(config)
+    if task is None:
+        raise BadKey(SOURCE, f"{folder} holds a {config.get('architectures')}, which is for none of the tasks")
+    return Blueprint(task, config, read_tokenizer(folder, SOURCE), folder)
+
+
+def required_task(args: TrainingArguments) -> str:
+    if args.task is None:
+        raise BadKey("task", f"is missing; choose from {', '.join(HEADS)}")
+    return args.task
+
+
+def _new_config(family: Family, given: dict[str, Any], tokenizer: Tokenizer, length: int) -> dict[str, Any]:
+    config = {
+        "model_type": family.model_type,
+        "vocab_size": tokenizer.vocab_size,
+        "max_position_embeddings": length,
+        "pad_token_id": tokenizer.pad_id,
+        "bos_token_id": tokenizer.special_id("bos") or tokenizer.separator_id,
+        "eos_token_id": tokenizer.separator_id,
+    }
+    if "hidden_size" in given:
+        config["intermediate_size"] = 4 * given["hidden_size"]
+    if "num_key_value_heads" in family.keys and "num_attention_heads" in given:
+        config["num_key_value_heads"] = given["num_attention_heads"]
+    return config

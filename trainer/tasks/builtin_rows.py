@@ -1,0 +1,60 @@
+"""Small labelled sets made by rule from the documentation that ships inside Python."""
+
+import ast
+import textwrap
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+
+Row = dict[str, str]
+
+
+def code_or_prose() -> list[Row]:
+    """Lines of the language reference, as many from its code samples as from its sentences."""
+    from pydoc_data.topics import topics
+
+    lines: dict[str, dict[str, None]] = {"code": {}, "prose": {}}
+    for name in sorted(topics):
+        for block in topics[name].split("\n\n"):
+            if kind := _kind_of(block):
+                lines[kind] |= dict.fromkeys(line.strip() for line in block.splitlines() if len(line.strip()) >= 8)
+    kinds = {kind: _scrambled({"text": line, "label": kind} for line in found) for kind, found in lines.items()}
+    return [row for pair in zip(kinds["code"], kinds["prose"], strict=False) for row in pair]
+
+
+def _kind_of(block: str) -> str | None:
+    if not block.startswith(" "):
+        return "prose" if block.endswith(".") else None
+    if block.lstrip().startswith(">>>"):
+        return "code"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(textwrap.dedent(block))
+    except SyntaxError:
+        return None
+    return "code"
+
+
+def questions() -> list[Row]:
+    """What a method of a built-in type does, answered by the first sentence of its docstring."""
+    rows = []
+    for kind in (str, bytes, bytearray, list, tuple, dict, set, frozenset, int, float, complex, range, memoryview):
+        for name in dir(kind):
+            paragraphs = (getattr(kind, name).__doc__ or "").split("\n\n")
+            answer = next((" ".join(each.split()) for each in paragraphs if each and "->" not in each), None)
+            if answer and not name.startswith("_"):
+                answer = answer.split(". ")[0].rstrip(".") + "."
+                rows.append({"prompt": f"What does {kind.__name__}.{name} do?", "response": answer})
+    return _scrambled(rows)
+
+
+def _scrambled(rows: Iterable[Row]) -> list[Row]:
+    """A fixed order in which the end is a fair sample of the whole."""
+    return sorted(rows, key=lambda row: zlib.crc32(repr(row).encode()))
+
+
+BUILTIN_ROWS: dict[str, Callable[[], list[Row]]] = {
+    "builtin:python-code-or-prose": code_or_prose,
+    "builtin:python-questions": questions,
+}

@@ -1,0 +1,100 @@
+"""The model types that tasks can build, described without importing them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainer.config.schema import BadKey, Count, Fraction, Positive, Rate, coerce
+from trainer.config.spelling import suggestion
+
+_SIZES = {
+    "vocab_size": Positive,
+    "hidden_size": Positive,
+    "num_hidden_layers": Positive,
+    "num_attention_heads": Positive,
+    "intermediate_size": Positive,
+    "max_position_embeddings": Positive,
+    "initializer_range": Rate,
+    "pad_token_id": Count,
+    "bos_token_id": Count,
+    "eos_token_id": Count,
+}
+_DROPOUT = {"hidden_dropout_prob": Fraction, "attention_probs_dropout_prob": Fraction}
+_ENCODER = {
+    **_SIZES,
+    **_DROPOUT,
+    "hidden_act": Literal["gelu", "relu"],
+    "classifier_dropout": Fraction,
+    "tie_word_embeddings": bool,
+}
+_SEGMENTS = {"type_vocab_size": Positive}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_prefix: str
+    tasks: tuple[str, ...]
+    keys: dict[str, Any]
+    """The settings that PaddleNLP's model really reads, with their types."""
+    width_and_heads: tuple[int, int] = (768, 12)
+
+    def architecture(self, task: str) -> str:
+        return self.class_prefix + HEADS[task]
+
+    def check(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The user's `model_config`, with every value as its declared type."""
+        checked = {}
+        for name, value in settings.items():
+            if name == "model_type":
+                continue
+            if name not in self.keys:
+                problem = f"is not a setting of {self.model_type} models{suggest(name, list(self.keys))}"
+                raise BadKey(f"model_config.{name}", problem)
+            checked[name] = coerce(f"model_config.{name}", self.keys[name], value)
+        return checked
+
+    def check_heads(self, config: dict[str, Any]) -> None:
+        width = config.get("hidden_size", self.width_and_heads[0])
+        heads = config.get("num_attention_heads", self.width_and_heads[1])
+        if width % heads:
+            raise BadKey("model_config", f"hidden_size ({width}) should be a multiple of num_attention_heads ({heads})")
+        if heads % (config.get("num_key_value_heads") or heads):
+            raise BadKey("model_config", f"num_attention_heads ({heads}) should be a multiple of num_key_value_heads")
+        if "rope_theta" in self.keys and width // heads % 2:
+            raise BadKey("model_config", "hidden_size / num_attention_heads should be even for rotary positions")
+
+
+HEADS = {
+    "causal_lm": "ForCausalLM",
+    "sft": "ForCausalLM",
+    "masked_lm": "ForMaskedLM",
+    "classification": "ForSequenceClassification",
+}
+_ENCODING = ("masked_lm", "classification")
+_GENERATING = ("causal_lm", "sft")
+_ROTARY = {"num_key_value_heads": Positive, "rms_norm_eps": Rate, "rope_theta": Rate, "tie_word_embeddings": bool}
+_TASK_IDS = {"use_task_id": bool, "task_id": Count, "task_type_vocab_size": Positive}
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        Family("gpt", "GPT", (*_GENERATING, "classification"), {**_SIZES, **_DROPOUT, "fuse_attention_qkv": bool}),
+        Family("llama", "Llama", _GENERATING, {**_SIZES, **_ROTARY}, (4096, 32)),
+        Family("qwen2", "Qwen2", _GENERATING, {**_SIZES, **_ROTARY, "attention_dropout": Fraction}, (4096, 32)),
+        Family("bert", "Bert", _ENCODING, {**_ENCODER, **_SEGMENTS, "layer_norm_eps": Rate}),
+        Family("ernie", "Ernie", _ENCODING, {**_ENCODER, **_SEGMENTS, **_TASK_IDS}),
+        Family("distilbert", "DistilBert", _ENCODING, _ENCODER),
+    )
+}
+
+
+def suggest(name: object, valid: list[str]) -> str:
+    return suggestion(str(name), valid) or f"; choose from {', '.join(valid)}"
+
+
+def find_family(model_type: object, key: str) -> Family:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        problem = "needs a model_type" if model_type is None else f"model_type {model_type!r} is not supported"
+        hint = suggest(model_type, list(FAMILIES)) if key == "model_config" else f"; these are: {', '.join(FAMILIES)}"
+        raise BadKey(key, problem + hint)
+    return FAMILIES[model_type]

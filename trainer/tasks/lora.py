@@ -1,0 +1,120 @@
+"""LoRA through PaddleNLP: add an adapter, and merge a saved one into its base."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from checkpoint.commit import save_as
+from checkpoint.reader import Checkpoint
+from checkpoint.snapshot import Held, Snapshot
+from checkpoint.tensors import all_finite
+from checkpoint.tools.derive import SHARD_BYTES
+from trainer.arguments import TrainingArguments
+from trainer.config.schema import BadKey
+from trainer.errors import ConfigError
+from trainer.state.model import ModelState, split_tied
+from trainer.tasks import models
+from trainer.tasks.blueprint import SOURCE, Blueprint, is_adapter, read_config, saved_blueprint
+from trainer.tasks.families import suggest
+from trainer.tasks.sources import find_folder, read_json, recorded_options
+from trainer.tasks.weight_files import Weights
+
+
+def add_adapter(model: Any, args: TrainingArguments) -> Any:
+    """The model as a `LoRAModel`. A classifier's head, and any weight that is new, is trained in full beside it."""
+    from paddlenlp.peft import LoRAConfig, LoRAModel
+
+    in_full = [name for name in model.state_dict() if args.task == "classification" and models.is_head(model, name)]
+    config = LoRAConfig(
+        target_modules=[rf".*\.layers\.\d+\.(.*\.)?{name}" for name in _targets(model, args.lora_target_modules)],
+        trainable_modules=[re.escape(name) for name in sorted({*in_full, *model.new_weights})] or None,
+        r=args.lora_rank,
+        lora_alpha=args.lora_alpha or 2 * args.lora_rank,
+        lora_dropout=args.lora_dropout,
+        base_model_name_or_path=args.model_name_or_path,
+        tensor_parallel_degree=model.config.tensor_parallel_degree,
+        dtype="float32",
+    )
+    return LoRAModel(model, config)
+
+
+def _targets(model: Any, wanted: list[str]) -> list[str]:
+    linear = [name for name, layer in model.named_sublayers() if isinstance(layer, paddle.nn.Linear)]
+    present = sorted({name.rpartition(".")[2] for name in linear if ".layers." in name})
+    for name in wanted:
+        if name not in present:
+            raise BadKey("lora_target_modules", f"the model has no layer {name!r}{suggest(name, present)}")
+    return sorted(set(wanted)) or present
+
+
+def merged_weights(folder: Path, base: str | None = None) -> Weights:
+    """The weights of the adapter in `folder` added to those of its base, which is where the run found it or `base`."""
+    model = load_adapter(folder, base)
+    model.merge()
+    return ((name, weight.numpy()) for name, weight in model.model.state_dict().items() if ".lora_" not in name)
+
+
+def load_adapter(folder: Path, base: str | None = None) -> Any:
+    """A LoRA checkpoint as a `LoRAModel`. Any base but the one that it was trained on is refused."""
+    if not (folder / "manifest.json").exists():
+        raise ConfigError(f"{folder} is an adapter from another trainer; merge it into its base model there")
+    saved = Checkpoint(folder)
+    settings = read_json(folder / "lora_config.json")
+    base = base or recorded_options(folder).get(SOURCE) or settings.get("base_model_name_or_path")
+    way_out = "give the base with --base to export, or with --model_name_or_path to other commands"
+    if not base:
+        raise ConfigError(f"{folder} does not name its base model; {way_out}")
+    try:
+        base_folder = find_folder(base, f"the base model of {folder}")
+    except BadKey as error:
+        raise ConfigError(f"{error}; {way_out}") from None
+    wrong_base = ConfigError(f"{base} is not the base model that {folder} was trained on; {way_out}")
+    if base_folder.resolve() == folder.resolve():
+        raise wrong_base
+    blueprint = saved_blueprint(folder)
+    bare = models.build_model(_on_base(blueprint, base_folder), report=False)
+
+    from paddlenlp.peft import LoRAConfig, LoRAModel
+
+    known = {field.name for field in dataclasses.fields(LoRAConfig)} - {"dtype"}
+    model = LoRAModel(bare, LoRAConfig(**{name: settings[name] for name in known & set(settings)}))
+    state = ModelState(model)
+    if state.base_fingerprint != saved.manifest.info.get("base_fingerprint"):
+        raise wrong_base
+    stored = saved.tensors("model")
+    for name, weight in state.saved_tensors().items():
+        if name not in stored:
+            raise ConfigError(f"{folder} lacks the weight {name}")
+        models.assign(weight, stored[name].read().astype(np.float32), f"{folder}: {name}")
+    return model
+
+
+def _on_base(blueprint: Blueprint, base: Path) -> Blueprint:
+    config = blueprint.config | {"architectures": read_config(base).get("architectures")}
+    return dataclasses.replace(blueprint, config=config, folder=base, new_head=blueprint.task == "classification")
+
+
+def export_merged(checkpoint: Path, out: Path, dtype: str | None = None, base: str | None = None) -> None:
+    """Write a plain model folder that gives the adapter's logits."""
+    saved = Checkpoint(checkpoint).verify()
+    if not is_adapter(saved.path):
+        raise ConfigError(f"{checkpoint} holds no LoRA adapter")
+    tensors, aliases = split_tied(models.build_model(saved_blueprint(saved.path), base).state_dict())
+    with np.errstate(over="ignore"):
+        arrays = {name: tensor.numpy().astype(dtype or "float32", copy=False) for name, tensor in tensors.items()}
+    if unfit := [name for name, array in arrays.items() if not all_finite(array)]:
+        raise ConfigError(f"{unfit[0]} has values too large for {dtype}; choose a dtype with more range")
+
+    info = {name: value for name, value in saved.manifest.info.items() if name != "base_fingerprint"}
+    info["options"] = recorded_options(saved.path) | {"lora": False}
+    snapshot = Snapshot(saved.step, resumable=False, aliases=aliases, info=info)
+    snapshot.add_group("model", "model", {name: Held(each) for name, each in arrays.items()}, SHARD_BYTES, index=True)
+    snapshot.files.update({path.name: path.read_bytes() for path in saved.path.glob("tokenizer*.json")})
+    config = read_json(saved.path / "config.json") | {"dtype": dtype or "float32"}
+    snapshot.files["config.json"] = json.dumps(config, indent=2).encode()
+    save_as(snapshot, Path(out))

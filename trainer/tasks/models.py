@@ -1,0 +1,126 @@
+"""Builds the model of a blueprint, and fills it strictly."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from trainer.errors import ConfigError
+from trainer.logs import logger
+from trainer.tasks import nlp
+from trainer.tasks.blueprint import Blueprint, is_adapter
+from trainer.tasks.weight_files import Weights, find_weight_files, read_weights
+
+_CLASSIFIERS = ("classifier.", "score.")
+_OLD_NAMES = {"cls.predictions.decoder_weight": "cls.predictions.decoder.weight"}
+
+
+def build_model(blueprint: Blueprint, base: str | None = None, report: bool = True) -> Any:
+    """A new model, or the folder's. A LoRA checkpoint gives its base (or `base`) with the adapter merged in.
+
+    A pretrained model's `new_weights` names those that the folder did not have.
+    """
+    if blueprint.folder is None:
+        return _construct(blueprint)
+    if is_adapter(blueprint.folder):
+        from trainer.tasks.lora import merged_weights
+
+        weights = merged_weights(blueprint.folder, base)
+    else:
+        weights = read_weights(find_weight_files(blueprint.folder), blueprint.config)
+    model = blank_model(blueprint)
+    model.new_weights = _fill(model, blueprint, weights, report)
+    return model
+
+
+def blank_model(blueprint: Blueprint) -> Any:
+    """A model whose weights are about to be overwritten. Drawing them would take longer than reading them."""
+    with _no_random_weights():
+        model = _construct(blueprint)
+    for layer in model.sublayers():
+        # The same hook that draws the weights also gives BERT's norms their epsilon.
+        if isinstance(layer, paddle.nn.LayerNorm):
+            model._init_weights(layer)
+    return model
+
+
+@contextlib.contextmanager
+def _no_random_weights() -> Iterator[None]:
+    initializer = paddle.nn.initializer
+    initializer.set_global_initializer(initializer.Constant(0.0), initializer.Constant(0.0))
+    try:
+        with nlp.transformers().model_utils.no_init_weights():
+            yield
+    finally:
+        initializer.set_global_initializer(None)
+
+
+def _construct(blueprint: Blueprint) -> Any:
+    architecture = blueprint.family.architecture(blueprint.task)
+    settings = blueprint.config | {"architectures": [architecture]}
+    if blueprint.family.model_type == "gpt":
+        # Its own loss would otherwise skip token 0, which is a real one.
+        settings["ignore_index"] = -100
+    model_class = getattr(nlp.transformers(), architecture)
+    return model_class(model_class.config_class.from_dict(settings))
+
+
+def is_head(model: Any, name: str) -> bool:
+    return not name.startswith(f"{model.base_model_prefix}.")
+
+
+def _fill(model: Any, blueprint: Blueprint, weights: Weights, report: bool) -> list[str]:
+    """Load the folder's weights, and draw those of a new head, whose names are returned."""
+    parameters, folder = model.state_dict(), blueprint.folder
+    loaded, unused = set(), []
+    for name, array in _under_model_names(model, weights):
+        if name not in parameters or (blueprint.new_head and name.startswith(_CLASSIFIERS)):
+            unused.append(name)
+        else:
+            assign(parameters[name], array, f"{folder}: {name}")
+            loaded.add(id(parameters[name]))
+    # Tied weights go by several names, and one is enough.
+    missing = list({id(each): name for name, each in parameters.items() if id(each) not in loaded}.values())
+
+    same_head = blueprint.config.get("architectures") == [type(model).__name__] and not blueprint.new_head
+    may_be_new = [name for name in missing if ".pooler." in name or (is_head(model, name) and not same_head)]
+    if lacking := [name for name in missing if name not in may_be_new or name.startswith("lm_head.")]:
+        raise ConfigError(f"{folder} lacks weights that the model needs: {_listed(lacking)}")
+    if strays := [name for name in unused if not is_head(model, name) and ".pooler." not in name]:
+        raise ConfigError(f"{folder} has weights that the model has no place for: {_listed(strays)}")
+    # A masked LM never uses its pooler. Drawn apart from the seed, it cannot make one LoRA base pass for two.
+    new = [name for name in missing if ".pooler." not in name or blueprint.task == "classification"]
+    for name in missing:
+        random = np.random.default_rng(np.random.randint(2**31) if name in new else 0)
+        assign(parameters[name], _drawn(name, parameters[name].shape, model.config.initializer_range, random), name)
+    if report and new:
+        logger.info("New weights, not in the pretrained model: %s", _listed(new))
+    if report and unused:
+        logger.info("Left out, as the pretrained head is for another job: %s", _listed(unused))
+    return new
+
+
+def _under_model_names(model: Any, weights: Weights) -> Weights:
+    """A bare backbone is saved without the prefix that it has under a head."""
+    prefix = model.base_model_prefix
+    parts = {name.split(".")[0] for name in getattr(model, prefix).state_dict()}
+    for name, array in weights:
+        yield (f"{prefix}.{name}" if name.split(".")[0] in parts else _OLD_NAMES.get(name, name)), array
+
+
+def assign(parameter: paddle.Tensor, array: np.ndarray, what: str) -> None:
+    if list(array.shape) != list(parameter.shape):
+        raise ConfigError(f"{what} has the shape {list(array.shape)}, but the model needs {list(parameter.shape)}")
+    parameter.set_value(np.ascontiguousarray(array))
+
+
+def _drawn(name: str, shape: list[int], deviation: float, random: np.random.Generator) -> np.ndarray:
+    if len(shape) > 1:
+        return deviation * random.standard_normal(shape, np.float32)
+    return np.full(shape, name.endswith("norm.weight"), np.float32)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

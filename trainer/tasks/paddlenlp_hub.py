@@ -1,0 +1,68 @@
+"""Models that PaddleNLP serves by name, gathered into an ordinary folder of our own.
+
+PaddleNLP only fetches the files. Its own loader would unpickle them without restriction.
+"""
+
+import contextlib
+import io
+import json
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainer.data.tokens.cache import cache_folder
+from trainer.runtime.bars import bars_are_shown
+from trainer.tasks import nlp
+from trainer.tasks.families import FAMILIES
+
+_WEIGHTS = ["model.safetensors.index.json", "model.safetensors", "model_state.pdparams"]
+
+
+def download(name: str, weights: bool) -> Path:
+    folder = cache_folder() / "models" / name.replace("/", "--")
+    folder.mkdir(parents=True, exist_ok=True)
+    # PaddleNLP draws its bars wherever standard error leads.
+    quiet = contextlib.nullcontext() if bars_are_shown() else contextlib.redirect_stderr(io.StringIO())
+    with FileLock(folder / ".lock"), quiet:
+        if not (folder / ".described").exists():
+            _fetch_description(name, folder)
+            (folder / ".described").touch()
+        if weights and not (folder / ".weighted").exists():
+            _fetch_weights(name, folder)
+            (folder / ".weighted").touch()
+    return folder
+
+
+def _built_in(name: str) -> type | None:
+    """The model class whose source lists this name."""
+    classes = [getattr(nlp.transformers(), f"{family.class_prefix}Model") for family in FAMILIES.values()]
+    return next((each for each in classes if name in each.pretrained_init_configuration), None)
+
+
+def _fetch_description(name: str, folder: Path) -> None:
+    model = _built_in(name)
+    config = model.config_class if model else nlp.transformers().AutoConfig  # type: ignore[attr-defined]
+    try:
+        config.from_pretrained(name).save_pretrained(str(folder))
+        nlp.transformers().AutoTokenizer.from_pretrained(name).save_pretrained(str(folder))
+    except (RuntimeError, AssertionError) as error:
+        raise OSError(str(error) or "not found") from None
+
+
+def _fetch_weights(name: str, folder: Path) -> None:
+    from paddlenlp.utils.download import resolve_file_path
+
+    def fetch(candidates: list[str]) -> Path:
+        found = resolve_file_path(name, candidates, cache_dir=str(folder / "download"))
+        if found is None:
+            raise OSError(f"it has no {candidates[-1]}")
+        return Path(shutil.move(Path(found).resolve(), folder / Path(found).name))
+
+    model = _built_in(name)
+    url = model and model.pretrained_resource_files_map["model_state"].get(name)  # type: ignore[attr-defined]
+    first = fetch([url] if url else _WEIGHTS)
+    if first.name.endswith(".index.json"):
+        for shard in sorted(set(json.loads(first.read_bytes())["weight_map"].values())):
+            fetch([Path(shard).name])
+    shutil.rmtree(folder / "download", ignore_errors=True)

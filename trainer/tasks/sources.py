@@ -1,0 +1,90 @@
+"""Turns a model's name into a local folder, which is only ever read."""
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from checkpoint import fs
+from checkpoint.reader import Checkpoint
+from checkpoint.store import Store
+from trainer.config.schema import BadKey
+from trainer.errors import ConfigError
+from trainer.logs import logger
+from trainer.runtime.bars import bars_are_shown
+from trainer.tasks import paddlenlp_hub
+
+_SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model", "*.jinja"]
+_DESCRIPTION = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} should hold a JSON object")
+    return value
+
+
+def newest_checkpoint(run_folder: str | Path) -> Path | None:
+    newest = Store(Path(run_folder)).newest_sound() if Path(run_folder).is_dir() else None
+    return newest.path if newest else None
+
+
+def newest_description(run_folder: str | Path) -> Path | None:
+    """The newest checkpoint whose config and tokenizer are sound. Its weights are the Trainer's to verify."""
+    for entry in Store(run_folder).scan().committed:
+        records = [(entry.path / name, entry.manifest.files.get(name)) for name in _DESCRIPTION]
+        if all(record and path.is_file() and fs.digest_of(path) == record.xxh3_128 for path, record in records):
+            return entry.path
+    return None
+
+
+def recorded_options(folder: Path) -> dict[str, Any]:
+    """The settings of the run that wrote this checkpoint. Empty for anyone else's folder."""
+    return Checkpoint(folder).manifest.info.get("options", {}) if (folder / "manifest.json").exists() else {}
+
+
+def find_folder(name: str | Path, key: str, weights: bool = True) -> Path:
+    """A folder as it is, a run folder's newest checkpoint, or a download from Hugging Face or else PaddleNLP."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if (path / "manifest.json").exists():
+            return Checkpoint(path).verify().path
+        return path if (path / "config.json").exists() else newest_checkpoint(path) or path
+    if path.exists():
+        raise BadKey(key, f"{path} is a file; give the folder that holds it")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name)):
+        raise BadKey(key, f"the folder {path} does not exist")
+    if path.parent.name and path.parent.is_dir():
+        raise BadKey(key, f"the folder {path} does not exist. (For the hub's model, run where {path.parent}/ is not.)")
+    problems = []
+    for hub, download in (("Hugging Face", _from_hugging_face), ("PaddleNLP", paddlenlp_hub.download)):
+        try:
+            return download(str(name), weights)
+        except (OSError, ValueError) as error:
+            problems.append(f"{hub}: {str(error).strip().splitlines()[0]:.200}")
+    raise BadKey(key, f"{name} is not a folder, and no hub gave a model of that name. {'; '.join(problems)}")
+
+
+def _from_hugging_face(name: str, weights: bool) -> Path:
+    import huggingface_hub
+    from huggingface_hub.utils import disable_progress_bars
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if not bars_are_shown() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
+    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+        logger.info("Downloading %s", name)
+    patterns = _SMALL_FILES + ["model*.safetensors"] * weights
+    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    if weights and not any(folder.glob("model*.safetensors")):
+        try:
+            huggingface_hub.hf_hub_download(name, "model_state.pdparams", revision=folder.name)
+        except OSError:
+            raise OSError("it has no weights in safetensors or Paddle's format") from None
+    return folder

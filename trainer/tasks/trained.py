@@ -1,0 +1,83 @@
+"""Finds the model that `pdtrain eval`, `predict` and `generate` are to use."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from checkpoint.reader import Checkpoint
+from checkpoint.store import Store
+from trainer.arguments import TrainingArguments
+from trainer.config.load import blame, load_arguments, locate
+from trainer.config.schema import BadKey
+from trainer.config.task_keys import TaskKeys
+from trainer.errors import ConfigError
+from trainer.logs import logger
+from trainer.tasks.blueprint import SOURCE, Blueprint, plan_model, read_config, saved_task
+from trainer.tasks.run import start_paddle
+from trainer.tasks.sources import find_folder, newest_checkpoint, recorded_options
+
+_BUILT_IN_ALREADY = ("model_config", SOURCE, "tokenizer_name_or_path")
+
+
+@dataclass(frozen=True)
+class Trained:
+    args: TrainingArguments
+    blueprint: Blueprint
+    base: str | None
+    """Where a LoRA checkpoint's base is now, when that is known better than the checkpoint knows it."""
+
+    def load(self) -> Any:
+        start_paddle(self.args)
+
+        from trainer.tasks.models import build_model
+
+        model = build_model(self.blueprint, self.base)
+        if model.new_weights:
+            problem = f"{self.blueprint.folder} has no trained head for {self.args.task}"
+            raise BadKey(SOURCE, f"{problem}; train one with pdtrain run")
+        model.eval()
+        return model
+
+
+def find_trained(target: str, flags: Sequence[str]) -> Trained:
+    """`target` is a config file, a checkpoint, a run folder, or any model's folder or name."""
+    path = Path(target).expanduser()
+    is_config = path.is_file() or (path.suffix.lower() in (".yaml", ".yml", ".json") and not path.is_dir())
+    args = load_arguments(path if is_config else None, flags)
+    with blame(args):
+        if is_config:
+            folder, base = _folder_of_config(args)
+        else:
+            folder, base = find_folder(target, "TARGET"), args.model_name_or_path
+            _inherit_options(args, folder)
+        logger.info("Using the model in %s", folder)
+        if recorded_options(folder):
+            args.model_config = None
+            args.tokenizer_name_or_path = None if (folder / "tokenizer.json").exists() else args.tokenizer_name_or_path
+        args.task = args.task or saved_task(read_config(folder))  # type: ignore[assignment]
+        blueprint = plan_model(args, folder)
+    if not locate(args, "max_seq_length"):
+        args.max_seq_length = min(args.max_seq_length, blueprint.positions)
+    return Trained(args, blueprint, base)
+
+
+def _folder_of_config(args: TrainingArguments) -> tuple[Path, str | None]:
+    """The run's result wins over its warm start, unless a flag names the model."""
+    named_by_flag = locate(args, SOURCE).startswith("--")
+    if not named_by_flag and (newest := newest_checkpoint(args.output_dir)):
+        best_step = Checkpoint(newest).manifest.best_step if args.load_best_model_at_end else None
+        best = None if best_step is None else Checkpoint(Store(args.output_dir).path_of(best_step)).verify().path
+        return best or newest, args.model_name_or_path
+    if not args.model_name_or_path:
+        raise ConfigError(f"{args.output_dir} has no checkpoint yet; train with pdtrain run, or set {SOURCE}")
+    return find_folder(args.model_name_or_path, SOURCE), None
+
+
+def _inherit_options(args: TrainingArguments, folder: Path) -> None:
+    """A checkpoint knows its task, data and columns. Flags win."""
+    options = recorded_options(folder)
+    for field in dataclasses.fields(TaskKeys):
+        if field.name in options and field.name not in _BUILT_IN_ALREADY and not locate(args, field.name):
+            setattr(args, field.name, options[field.name])

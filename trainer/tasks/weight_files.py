@@ -1,0 +1,57 @@
+"""Reads a folder's weights one at a time, as float32 under PaddleNLP's names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from trainer.errors import ConfigError
+from trainer.tasks import huggingface
+from trainer.tasks.sources import read_json
+
+Weights = Iterator[tuple[str, np.ndarray]]
+
+
+def find_weight_files(folder: Path, stem: str = "model") -> list[Path]:
+    for name in (f"{stem}.safetensors", f"{stem}_state.pdparams"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = read_json(index).get("weight_map", {}).values()
+            return [folder / Path(shard).name for shard in sorted(set(shards))]
+    if any(folder.glob("pytorch_model*.bin")):
+        raise ConfigError(f"{folder} has only Torch pickles, which can run code; save them as model.safetensors")
+    raise ConfigError(f"{folder} has no {stem}.safetensors or {stem}_state.pdparams")
+
+
+def read_weights(files: list[Path], config: dict[str, Any]) -> Weights:
+    for path in files:
+        try:
+            yield from _read_pickle(path) if path.suffix == ".pdparams" else _read_safetensors(path, config)
+        except (safetensors.SafetensorError, FileNotFoundError) as error:
+            raise ConfigError(f"{path} cannot be read: {error}. Fetch or copy it again.") from None
+
+
+def _read_safetensors(path: Path, config: dict[str, Any]) -> Weights:
+    with safetensors.safe_open(path, "np") as file:
+        names = file.keys()
+        foreign = (file.metadata() or {}).get("format") == "pt" or huggingface.has_foreign_names(names)
+        for name in names:
+            array = _as_float32(file.get_tensor(name))
+            yield from huggingface.convert_weight(config, name, array) if foreign else [(name, array)]
+
+
+def _read_pickle(path: Path) -> Weights:
+    from trainer.interop.pickles import load_pickle
+
+    for name, value in load_pickle(path).items():
+        if isinstance(value, np.ndarray):
+            yield name, _as_float32(value)
+
+
+def _as_float32(array: np.ndarray) -> np.ndarray:
+    # Paddle writes bfloat16 as uint16.
+    return (array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array).astype(np.float32, copy=False)
