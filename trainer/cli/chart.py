@@ -26,6 +26,8 @@ _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
     "font.size": 10,
+    "axes.xmargin": 0.015,
+    "axes.ymargin": 0.08,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#999999",
@@ -86,7 +88,6 @@ def _draw_losses(panel: Axes, curves: dict[str, Curve]) -> None:
     if held_out := curves.get("eval_loss"):
         points = list(held_out), list(held_out.values())
         panel.plot(*points, color=_EVAL, linewidth=1.2, marker="o", markersize=4, label="evaluation")
-    panel.margins(x=0.015, y=0.08)
 
 
 def _running_mean(values: np.ndarray, reach: int) -> np.ndarray:

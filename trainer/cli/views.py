@@ -49,7 +49,8 @@ def print_status(status: "Status") -> None:
         rows["time left"] = f"{duration(status.seconds_left)} at {status.seconds_per_step:.3g} s a step"
     if status.last_seen is not None:
         rows["last active"] = f"{age(status.last_seen)} ago"
-        rows["restarts"] = f"{status.restarts:,}" + (f" ({counted(status.kills, 'kill')})" if status.kills else "")
+        rows["restarts"] = f"{status.restarts:,}"
+        rows["kills"] = f"{status.kills:,}"
         rows["rollbacks"] = f"{status.rollbacks:,}"
         rows["steps redone"] = f"{status.steps_redone:,}"
     if status.training_share is not None:
