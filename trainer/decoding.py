@@ -39,6 +39,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
+    "\ufeff".encode("gb18030"): "gb18030",
 }
 _GB_CHARACTER = re.compile(rb"[\x81-\xfe](?:[0-9][\x81-\xfe][0-9]|[\x40-\xfe])")
 _GB_COMMON = re.compile(rb"[\xa1-\xa3\xa8\xb0-\xd7][\xa1-\xfe]|....", re.DOTALL)
@@ -67,6 +68,9 @@ def read_text(path: Path, on_progress: OnProgress | None = None) -> Iterator[str
     head = next(chunks, b"")
     _refuse_binary(path, head)
     encoding = _declared_encoding(head)
+    if encoding == "gb18030":
+        # Python has no codec that drops this mark.
+        head = head[4:]
     decoder = codecs.getincrementaldecoder(encoding or "ascii")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
@@ -144,7 +148,8 @@ def _looks_chinese(sample: bytes) -> bool:
     characters = _GB_CHARACTER.findall(sample)
     common = sum(1 for character in characters if _GB_COMMON.fullmatch(character))
     # Korean fills the lower part of the same range, and nothing above it.
-    korean = len(characters) >= 12 and max(characters) < b"\xc9" and all(len(each) == 2 for each in characters)
+    letters = {character for character in characters if character >= b"\xb0"}
+    korean = len(letters) >= 12 and max(letters) < b"\xc9"
     return _decoded(sample, "gb18030") is not None and 2 * common >= len(characters) > 0 and not korean
 
 

@@ -56,6 +56,11 @@ def test_other_legacy_encodings_are_not_taken_for_chinese(decode, text, encoding
         decode(f"text\n{text}\n".encode(encoding))
 
 
+def test_gb18030_with_a_mark_or_with_few_distinct_characters(decode):
+    assert decode(f"\ufeff{CHINESE}".encode("gb18030")) == CHINESE
+    assert decode(("fine,好评\nbad,差评\n" * 20).encode("gb18030")) == "fine,好评\nbad,差评\n" * 20
+
+
 def test_a_damaged_byte_in_utf8_names_its_line(decode):
     with pytest.raises(ConfigError, match="f:4: byte 0xff is not valid UTF-8"):
         decode(CHINESE.encode() + b"\xff\n")

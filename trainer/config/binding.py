@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trainer.config.document import MAX_NESTING
 from trainer.config.origins import blame_with, remember_origins
 from trainer.config.paddlenlp_keys import ALIASES, refusal
 from trainer.config.schema import BadKey, declared_types
@@ -84,6 +85,8 @@ def _choose(
             problems.append(complaint(setting.where, setting.name[:80], f"unknown key{hint}"))
         elif path and not (keys[name].takes(dict) and all(path)):
             problems.append(complaint(setting.where, setting.name, f"{name} has no such entry"))
+        elif len(path) >= MAX_NESTING:
+            problems.append(complaint(setting.where, name, f"nested deeper than the limit of {MAX_NESTING} levels"))
         elif path:
             whole = chosen.get(name, dataclasses.replace(setting, name=name, value={}))
             chosen[name] = dataclasses.replace(whole, value=_with_entry(whole.value, path, setting.value))

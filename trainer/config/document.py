@@ -72,6 +72,7 @@ def parse_yaml(text: str, name: str, numbered: bool = True) -> Any:
 def _tidied(text: str) -> str:
     """Undo what editors and web pages do to a config, keeping every line in its place."""
     text = re.sub(r"(?m)^(```\w*|[ \t]*//.*)$", "", text)
+    text = re.sub(r"(?m)^([ \t]*[a-z_0-9]+)\uff1a", r"\1: ", text)
     text = re.sub(r"(?m)(^|(?<=:))[ \xa0\u3000]+", lambda spaces: " " * len(spaces[0]), text)
     indent = min(re.findall(r"(?m)^ +(?=[^\s#])", text), default="  ")
     text = re.sub(r"(?m)^[ \t]+", lambda spaces: spaces[0].replace("\t", indent), text)

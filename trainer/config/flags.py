@@ -70,7 +70,8 @@ def _value(flag: str, words: list[str], key: Key | None) -> Any:
         return items[0] if len(items) == 1 and (key.takes(str) or items[0] in ("null", "None")) else items
     if len(words) > 1:
         raise ConfigError(f"{flag}: takes one value, but got {len(words)}: {whole:.80}; quote a value with spaces")
-    return Bare(whole)
+    # An empty word is a value, unless the key can do without one.
+    return Bare(whole) if whole or key is None or key.field.default is None else ""
 
 
 def _split_at_commas(word: str) -> list[Bare]:

@@ -21,6 +21,7 @@ AS_JSON = {"learning_rate": 1e-4, "recompute": True, "model_config": {"model_typ
         CLEAN.replace("  hidden", "\thidden"),
         CLEAN.replace(": ", ":\t").replace("\n", "\t# note\n"),
         CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace(": ", "："),
         CLEAN.replace("true", "yes").replace("1e-4", '"1e-4"').replace("64", "'64'"),
         f"```yaml\n---\n{CLEAN}---\n```\n",
         ("# 这是一个预训练的配置文件\n" + CLEAN).encode("gb18030"),

@@ -20,6 +20,8 @@ FILE = "max_steps: 5\nrecompute: true\neval_file: dev.txt\nmodel_config: {model_
         ("--resume_from_checkpoint", "resume_from_checkpoint", True),
         ("--output_dir '2024 a=b: c,d'", "output_dir", "2024 a=b: c,d"),
         ("--output_dir=1e3", "output_dir", "1e3"),
+        ("--sharding ''", "sharding", ""),
+        ("--resume_from_checkpoint ''", "resume_from_checkpoint", None),
         ("--eval_file null", "eval_file", None),
         ("--train_file 'my *.txt'", "train_file", "my *.txt"),
         ("--train_file a b", "train_file", ["a", "b"]),

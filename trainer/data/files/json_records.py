@@ -20,9 +20,13 @@ def read_json(name: str, chunks: Iterator[str], columns: Sequence[str]) -> Itera
     in_array = stream.next_character() == "["
     if in_array:
         stream.advance(stream.position + 1)
+    first = True
     while (character := stream.next_character()) and not (in_array and character == "]"):
-        where = stream.where
-        yield from _records(stream.value(), where, columns)
+        where, value = stream.where, stream.value()
+        if first and _is_columns(value) and not stream.next_character():
+            raise ConfigError(f"{where}: this is one object with a list for each column; write one object for each row")
+        first = False
+        yield from _records(value, where, columns)
     if in_array:
         if not character:
             raise ConfigError(f"{stream.where}: the file ends before its array does, so it was cut short")
@@ -48,10 +52,19 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
 
 
+def _is_columns(value: Any) -> bool:
+    """It would otherwise pass for a single record whose texts are lists of lines."""
+    if not isinstance(value, dict) or len(value) < 2:
+        return False
+    lengths = {len(each) if isinstance(each, list) else 0 for each in value.values()}
+    return len(lengths) == 1 and min(lengths) > 1
+
+
 class _Stream:
     def __init__(self, name: str, chunks: Iterator[str]) -> None:
         self.name, self.chunks = name, chunks
         self.text, self.position, self.line = "", 0, 1
+        self.has_mended = False
 
     @property
     def where(self) -> str:
@@ -77,9 +90,10 @@ class _Stream:
             raise self._too_deep()
         if _SURROGATE_ESCAPE.search(source):
             mended, count = re.subn("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False))
+            if count and not self.has_mended:
+                logger.warning("%s: replaced half a surrogate pair by U+FFFD, here and wherever else", self.where)
             if count:
-                logger.warning("%s: replaced half of a surrogate pair, which is no character, by U+FFFD", self.where)
-                value = json.loads(mended)
+                value, self.has_mended = json.loads(mended), True
         self.advance(end)
         return value
 

@@ -10,9 +10,11 @@ from trainer.data.files.lines import Lines
 from trainer.data.files.record import MAX_RECORD_CHARACTERS
 
 _OPENING = re.compile(r' *"')
-_QUOTED = re.compile(r'[^"]*(?:""[^"]*)*')
+# Bounded, since the regex engine keeps a stack entry for each repetition.
+_QUOTED = re.compile(r'[^"]*(?:""[^"]*){0,1000}')
 _CLOSING = re.compile(r'" *')
 _MAX_LINES_IN_A_ROW = 50_000
+MAX_COLUMNS = 1 << 14
 
 
 @dataclass
@@ -28,6 +30,8 @@ def split_row(lines: Lines, offset: int, separator: str) -> Row | None:
         return Row(text.split(separator))
     row, position, size = Row([]), 0, len(text)
     while position <= len(text):
+        if len(row.cells) > MAX_COLUMNS:
+            return None
         opening = _OPENING.match(text, position)
         if not opening:
             end = text.find(separator, position)
@@ -38,6 +42,8 @@ def split_row(lines: Lines, offset: int, separator: str) -> Row | None:
         position, parts = opening.end(), []
         while True:
             end = _end_of(_QUOTED, text, position)
+            while text.startswith('""', end):
+                end = _end_of(_QUOTED, text, end)
             parts.append(text[position:end].replace('""', '"'))
             if end < len(text):
                 break

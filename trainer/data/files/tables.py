@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainer.data.files.header import Header
 from trainer.data.files.lines import Lines
 from trainer.data.files.record import Record, listed
-from trainer.data.files.rows import Row, filled_width, split_plainly, split_row
+from trainer.data.files.rows import MAX_COLUMNS, Row, filled_width, split_plainly, split_row
 from trainer.errors import ConfigError
 from trainer.logs import logger
 
@@ -16,8 +16,15 @@ def read_table(lines: Lines, header: Header) -> Iterator[Record]:
     """Every row under the header. Only blank rows are passed over without a word."""
     quotes_everything = _skip_to_the_data(lines, header)
     names, width = header.names, len(header.names)
+    may_have_joined_rows = False
     while lines.peek() is not None:
         row = _tsv_row(lines, width, quotes_everything) if header.separator == "\t" else _csv_row(lines, header)
+        if not may_have_joined_rows and (may_have_joined_rows := _spans_whole_rows(lines, header, row)):
+            logger.warning(
+                "%s: quotes join %d lines into one row, though each looks like a row; check for a stray quote",
+                lines.where,
+                row.line_count,
+            )
         # The spaces that begin a cell of several lines are likely to be indentation.
         cells = [cell if "\n" in cell else cell.strip() for cell in row.cells]
         filled = filled_width(cells)
@@ -39,6 +46,8 @@ def _skip_to_the_data(lines: Lines, header: Header) -> bool:
             logger.warning(
                 "%s: this is the header; skipped %d line(s) above it: %.60r", lines.where, len(above), above[0]
             )
+    if len(header.names) > MAX_COLUMNS:
+        raise ConfigError(f"{lines.where}: the table has more columns than the limit of {MAX_COLUMNS:,}")
     if repeated := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise ConfigError(f"{lines.where}: the header has the column {listed(repeated)} twice; rename one")
     quoted = (lines.peek() or "").startswith('"')
@@ -70,13 +79,26 @@ def _tsv_row(lines: Lines, width: int, quotes_everything: bool) -> Row:
     quoted = split_row(lines, 0, "\t")
     if quoted is None or not _fits(quoted, width):
         return plain
-    if quotes_everything or not all(_fits(split_plainly(lines, n, "\t"), width) for n in range(quoted.line_count)):
+    last = quoted.line_count - 1
+    if quotes_everything or not (_fits(plain, width) and _fits(split_plainly(lines, last, "\t"), width)):
         return quoted
-    if quoted.line_count > 1:
-        # Whole rows between two stray quotes; a table of one column gives no such sign.
-        return quoted if width == 1 else plain
+    if last:
+        if width == 1:
+            return quoted
+        logger.warning(
+            "%s: took this quote and the one on line %d for text, since both lines are whole rows",
+            lines.where,
+            lines.number + last,
+        )
+        return plain
     # Excel also quotes for a comma.
     return Row([new if re.search('[",]', new) else old for new, old in zip(quoted.cells, plain.cells, strict=False)])
+
+
+def _spans_whole_rows(lines: Lines, header: Header, row: Row) -> bool:
+    width = len(header.names)
+    spanned = (split_plainly(lines, offset, header.separator) for offset in range(row.line_count))
+    return row.line_count > 1 and width > 1 and all(_fits(each, width) for each in spanned)
 
 
 def _fits(row: Row, width: int) -> bool:

@@ -65,6 +65,22 @@ def test_stray_quotes_in_tsv_swallow_no_row(pairs):
     assert pairs("b.tsv", "label\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == [(t, "1") for t in texts]
 
 
+@pytest.mark.parametrize(("separator", "count", "said"), [("\t", 3, "line 4 for text"), (",", 1, "join 3 lines")])
+def test_a_pair_of_stray_quotes_gets_a_notice(pairs, separator, count, said):
+    with notices() as messages:
+        assert len(pairs("a.csv", 'text,label\n"a,1\nb,0\nc",1\n'.replace(",", separator))) == count
+    assert len(messages) == 1 and messages[0].startswith("a.csv:2: ") and said in messages[0]
+
+
+def test_a_blank_line_between_stray_quotes(pairs):
+    assert pairs("a.tsv", 'text\tlabel\n"a\t1\n\nb"\t0\n') == [('"a', "1"), ('b"', "0")]
+
+
+def test_a_cell_with_very_many_quotes(pairs):
+    rows = [('a"' * 2500, "1"), ('"' * 2000, "0")]
+    assert pairs("a.csv", table(rows)) == rows
+
+
 def test_commas_in_a_single_column(source):
     records = read_records(source("a.csv", 'text\nWell, yes\n"No, sir"\n'), ["text"])
     assert [record.get("text") for record in records] == ["Well, yes", "No, sir"]
@@ -83,8 +99,9 @@ def test_commas_in_a_single_column(source):
         ("texts,label\na,1\n", "a.csv:2: there is no column 'text', only 'texts', 'label'; did you mean texts"),
         ("text,label\n", "a.csv: the file has no rows"),
         ("text,label\na,1\n" + "x" * (2**24 + 1), "a.csv:3: the record is longer than the limit"),
+        ("text,label" + ',"a"' * 20_000 + "\n", "a.csv:1: .* limit of 16,384"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_ambiguous_names_its_line_and_cause(pairs, content, expected):
     with pytest.raises(ConfigError, match=expected):
