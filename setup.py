@@ -40,6 +40,7 @@ setup(
         "tensorboardX>=2.6",
         "tokenizers>=0.21,<0.22",
         "typer>=0.15",
+        "visualdl>=2.5.3",
         "xxhash>=3.4",
     ],
     extras_require={
@@ -48,6 +49,7 @@ setup(
         "s3": ["s3fs>=2024.6"],
         "dev": [
             "build",
+            "cloudpickle",
             "hypothesis",
             "import-linter",
             "mypy",

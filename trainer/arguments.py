@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from trainer.config.drill import redirect_for_drill
 from trainer.config.paddlenlp_keys import PaddleNLPKeys
 from trainer.config.schema import (
     BadKey,
@@ -141,9 +142,9 @@ class TrainingArguments(TaskKeys, PaddleNLPKeys):
     prediction_loss_only: bool = key(
         False, "Evaluation", FREE, "Keep no predictions, and so compute no metric but the loss.")
     metric_for_best_model: str | None = key(
-        None, "Evaluation", REFUSED, "Save and keep the checkpoint that is best by this metric.")
+        None, "Evaluation", FREE, "Save and keep the checkpoint that is best by this metric.")
     greater_is_better: bool | None = key(
-        None, "Evaluation", REFUSED, "Default: false for a loss or a perplexity, else true.")
+        None, "Evaluation", FREE, "Default: false for a loss or a perplexity, else true.")
     load_best_model_at_end: bool = key(
         False, "Evaluation", FREE, "End with the best weights in the model. The metric defaults to the loss.")
 
@@ -203,6 +204,7 @@ class TrainingArguments(TaskKeys, PaddleNLPKeys):
         super().__post_init__()
         self._apply_implications()
         self._check_combinations()
+        redirect_for_drill(self)
 
     def _check_types(self) -> None:
         for field in dataclasses.fields(self):
@@ -288,9 +290,13 @@ class TrainingArguments(TaskKeys, PaddleNLPKeys):
     def print_config(self, args: Any = None, key: str = "") -> None:
         """Log these arguments, or another dataclass of arguments under the title `key`."""
         logger.info("%s configuration:", key or "Training")
-        for name, value in sorted((self.to_dict() if args in (None, self) else vars(args)).items()):
-            logger.info("  %s: %s", name, value)
+        args = self if args is None else args
+        values = args.to_dict() if isinstance(args, TrainingArguments) else vars(args)
+        idle = {field.name: field.default for field in dataclasses.fields(self) if "paddlenlp" in field.metadata}
+        for name, value in sorted(values.items()):
+            if args is not self or name not in idle or value != idle[name]:
+                logger.info("  %s: %s", name, value)
 
 
 def _is_secret(name: str) -> bool:
-    return name == "mirror_dir" or name.endswith(("_api_key", "_proxy"))
+    return name == "mirror_dir" or name.endswith(("_api_key", "_proxy", "_token"))

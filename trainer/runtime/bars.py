@@ -23,7 +23,7 @@ def bars_are_shown() -> bool:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: float | None, completed: float = 0) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: float | None, completed: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(completed, note="")`. Bars that are open together share one display."""
     if not bars_are_shown():
         yield lambda completed, note="": None

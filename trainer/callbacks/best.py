@@ -1,0 +1,39 @@
+"""Which evaluation has been the best."""
+
+import math
+from collections.abc import Mapping
+
+from trainer.arguments import TrainingArguments
+from trainer.callbacks.base import TrainerState
+from trainer.config.schema import BadKey
+
+
+def metric_name(args: TrainingArguments) -> str:
+    return "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
+
+
+def metric_value(args: TrainingArguments, metrics: Mapping[str, float]) -> float:
+    if metric_name(args) not in metrics:
+        raise BadKey("metric_for_best_model", f"evaluation gives no {metric_name(args)}, only {', '.join(metrics)}")
+    return metrics[metric_name(args)]
+
+
+def gain(args: TrainingArguments, value: float, best: float | None) -> float:
+    """How much better `value` is than `best`. NaN is worse than anything."""
+    if math.isnan(value):
+        return -math.inf
+    return math.inf if best is None else value - best if args.greater_is_better else best - value
+
+
+def note_evaluation(args: TrainingArguments, state: TrainerState, metrics: Mapping[str, float]) -> bool:
+    """Whether this step is the new best."""
+    if not args.metric_for_best_model:
+        return False
+    value, rule = (
+        metric_value(args, metrics),
+        f"{'highest' if args.greater_is_better else 'lowest'} {metric_name(args)}",
+    )
+    if gain(args, value, state.best_metric if state.best_by == rule else None) <= 0:
+        return False
+    state.best_metric, state.best_step, state.best_by = value, state.global_step, rule
+    return True

@@ -1,0 +1,67 @@
+"""Call the callbacks."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from trainer.arguments import TrainingArguments
+from trainer.callbacks.base import TrainerControl, TrainerState
+from trainer.callbacks.early_stopping import EarlyStoppingCallback
+from trainer.state.objects import is_stateful
+
+
+class CallbackHandler:
+    def __init__(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        context: Callable[[], dict[str, Any]],
+    ) -> None:
+        """`context()` gives the keyword arguments that every event carries."""
+        self.args, self.state, self.control, self._context = args, state, control, context
+        self.callbacks: list[Any] = []
+        self._signatures: dict[int, str] = {}
+
+    def add_callback(self, callback: Any) -> None:
+        callback = callback() if isinstance(callback, type) else callback
+        if (type(callback).__module__.split(".")[0], type(callback).__name__) == ("paddlenlp", "EarlyStoppingCallback"):
+            # Theirs forgets its count at every restart.
+            callback = EarlyStoppingCallback(callback.early_stopping_patience, callback.early_stopping_threshold)
+        self.callbacks.append(callback)
+        attributes = sorted(getattr(callback, "__dict__", {}).items())
+        settings = ", ".join(f"{name}={value}" for name, value in attributes if isinstance(value, int | float))
+        self._signatures[id(callback)] = f"{type(callback).__name__}({settings})"
+
+    def pop_callback(self, callback: Any) -> Any:
+        for each in self.callbacks:
+            if each is callback or (isinstance(callback, type) and isinstance(each, callback)):
+                self.callbacks.remove(each)
+                return each
+        return None
+
+    def has(self, signature: str) -> bool:
+        """Whether a callback of this class was added with these settings."""
+        return any(self._signatures.get(id(each)) == signature for each in self.callbacks)
+
+    def stateful(self) -> dict[str, Any]:
+        """The callbacks that join a checkpoint, named by class, and numbered where a class repeats."""
+        seen: collections.Counter[str] = collections.Counter()
+        named = {}
+        for callback in filter(is_stateful, self.callbacks):
+            name = type(callback).__name__
+            seen[name] += 1
+            named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = callback
+        return named
+
+    def fire(self, event: str, state: TrainerState | None = None, **kwargs: Any) -> None:
+        control, context = self.control, self._context()
+        for callback in self.callbacks:
+            if (method := getattr(callback, event, None)) is None:
+                continue
+            was_stopping = control.should_training_stop
+            result = method(self.args, state or self.state, control, **context, **kwargs)
+            if result is not control and hasattr(result, "should_training_stop"):
+                vars(control).update(vars(result))
+            if control.should_training_stop and not was_stopping:
+                self.state.stopped_by = self._signatures.get(id(callback), type(callback).__name__)

@@ -1,0 +1,132 @@
+"""The training data's position: what has been trained on, never what has been prefetched."""
+
+import math
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from trainer.data.steps import MapReader, Step, StreamReader
+from trainer.errors import ConfigError
+from trainer.state import rng
+from trainer.state.attributes import load_into
+from trainer.state.memory import detached
+from trainer.state.objects import is_stateful
+
+
+class Span(NamedTuple):
+    """One step's positions in an epoch."""
+
+    epoch: int
+    start: int
+    end: int
+
+
+class Feed:
+    def __init__(self, reader: MapReader | StreamReader | None) -> None:
+        """Without a reader the position stands still: the caller has a loop of its own."""
+        self.reader = reader
+        self.epoch = self.offset = 0
+        self.epoch_is_over = False
+        # For each rollback, the steps whose samples it leaves out.
+        self.skips: list[list[Span]] = []
+        self._ran_dry = False
+        self._steps: Generator[Step, None, None] | None = None
+        if self.steps_per_epoch == 0:
+            raise ConfigError(
+                "train_dataset is empty"
+                if not len(self)
+                else f"dataloader_drop_last leaves nothing of {len(self)} samples; turn it off or use a smaller batch"
+            )
+
+    def __len__(self) -> int:
+        return (self.reader and self.reader.size) or 0
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        if self.reader is None or self.reader.size is None:
+            return None
+        steps = self.reader.size / self.reader.batching.global_batch
+        return math.floor(steps) if self.reader.batching.drop_last else math.ceil(steps)
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + (1.0 if self.epoch_is_over else self.offset / len(self) if len(self) else 0.0)
+
+    @property
+    def is_exhausted(self) -> bool:
+        """A stream that cannot begin again has ended."""
+        is_one_shot = isinstance(self.reader, StreamReader) and isinstance(self.reader.dataset, Generator)
+        return self._ran_dry or (is_one_shot and self.epoch > 0)
+
+    def next_step(self) -> Step | None:
+        """The next samples to train on, or None at the end of the epoch. `advance` follows once they are used."""
+        assert self.reader is not None
+        if self._steps is None:
+            self._announce_epoch(self.reader.dataset)
+            self._steps = self.reader.steps(self.epoch, self.offset)
+        for step in self._steps:
+            if not any(self.span_of(step) in spans for spans in self.skips):
+                return step
+            self.advance(step)
+        if not self.offset and not self.epoch:
+            raise ConfigError("train_dataset gave no samples")
+        self._ran_dry, self.epoch_is_over = not self.offset, True
+        return None
+
+    def span_of(self, step: Step) -> Span:
+        return Span(self.epoch, step.start, step.end)
+
+    def advance(self, step: Step) -> None:
+        self.offset, self.epoch_is_over = step.end, step.ends_epoch
+
+    def next_epoch(self) -> None:
+        self.close()
+        self.epoch, self.offset, self.epoch_is_over = self.epoch + 1, 0, False
+
+    def close(self) -> None:
+        if self._steps is not None:
+            self._steps.close()
+        self._steps = None
+
+    def describe(self, span: Span) -> str:
+        where = f"positions {span.start} to {span.end - 1} of epoch {span.epoch + 1}"
+        if not isinstance(self.reader, MapReader):
+            return f"the samples at {where}"
+        indices = self.reader.order.indices(span.epoch, span.start, min(span.end, span.start + 64))
+        return f"samples {', '.join(map(str, indices))}{', ...' if span.end > span.start + 64 else ''} ({where})"
+
+    def skipped_so_far(self) -> dict[str, int]:
+        """Counted by position, so that the metrics do not depend on how far back a rollback went."""
+        passed = [list(self._passed(spans)) for spans in self.skips]
+        samples = sum(span.end - span.start for spans in passed for span in spans)
+        return {"rollbacks": sum(map(bool, passed)), "skipped_samples": samples} if samples else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        skips = [[list(span) for span in spans] for spans in self.skips]
+        state = {"epoch": self.epoch, "offset": self.offset, "epoch_is_over": self.epoch_is_over, "skips": skips}
+        if isinstance(self.reader, StreamReader) and self.reader.can_seek:
+            state["stream"] = self.reader.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.close()
+        self.epoch, self.offset, self.epoch_is_over = int(state["epoch"]), int(state["offset"]), state["epoch_is_over"]
+        self.skips = [[Span(*span) for span in spans] for spans in state["skips"]]
+        self._ran_dry = False
+        if isinstance(self.reader, StreamReader) and self.reader.can_seek:
+            if "stream" in state:
+                self.reader.load_state_dict(state["stream"])
+            elif self.offset:
+                raise ConfigError("the stream has a state_dict now, and had none when it was saved; take it away again")
+
+    def _announce_epoch(self, dataset: Any) -> None:
+        if hasattr(dataset, "set_epoch"):
+            # In the middle of an epoch, the call must not reset a position that has just been restored.
+            restored = [detached(dataset.state_dict())] if self.offset and is_stateful(dataset) else []
+            with rng.preserved():
+                rng.seed_from(self.reader.batching.seed if self.reader else 0, "epoch", self.epoch)
+                dataset.set_epoch(self.epoch)
+            for state in restored:
+                load_into(dataset, state)
+
+    def _passed(self, spans: list[Span]) -> Iterator[Span]:
+        return (span for span in spans if (span.epoch, span.end) <= (self.epoch, self.offset))

@@ -1,0 +1,56 @@
+"""Find a batch's labels and count them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from trainer.state.memory import map_leaves
+
+IGNORED_LABEL = -100
+_USUAL_NAMES = (["labels"], ["start_positions", "end_positions"])
+
+
+class Labels:
+    def __init__(self, names: Sequence[str], model: paddle.nn.Layer, criterion: Any) -> None:
+        self._candidates = [list(names)] if names else _USUAL_NAMES
+        self._has_criterion = criterion is not None
+        judge = criterion if self._has_criterion else getattr(model, "config", None)
+        own_index = getattr(judge, "ignore_index", None)
+        self._ignored = [IGNORED_LABEL, *([own_index] if isinstance(own_index, int) else [])]
+
+    def split(self, batch: Any) -> tuple[Any, Any]:
+        """The inputs without their labels, and the labels: one value, a tuple of several, or None."""
+        if not isinstance(batch, Mapping):
+            return (batch[:-1], batch[-1]) if self._has_criterion and len(batch) > 1 else (batch, None)
+        names = next((names for names in self._candidates if all(batch.get(name) is not None for name in names)), [])
+        inputs = {name: value for name, value in batch.items() if name not in names}
+        labels = tuple(batch[name] for name in names)
+        return inputs, labels[0] if len(labels) == 1 else labels or None
+
+    def count(self, batch: Any) -> int:
+        """The items that the batch's loss is a mean over: its labels that are not ignored, or else its rows."""
+        labels = self.split(batch)[1]
+        first = _first_array(labels)
+        if first is not None:
+            values = first.numpy() if isinstance(first, paddle.Tensor) else first
+            if values.dtype.kind == "i":
+                return int(np.count_nonzero((values != self._ignored[0]) & (values != self._ignored[-1])))
+        return count_rows(batch)
+
+
+def count_rows(batch: Any) -> int:
+    first = _first_array(batch)
+    return 1 if first is None else int(first.shape[0])
+
+
+def count_tokens(batch: Any) -> int:
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return int(getattr(ids, "size", 0))
+
+
+def _first_array(value: Any) -> Any:
+    arrays: list[Any] = []
+    map_leaves(lambda leaf: arrays.append(leaf) if getattr(leaf, "ndim", 0) else None, value)
+    return arrays[0] if arrays else None

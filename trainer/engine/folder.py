@@ -1,0 +1,168 @@
+"""The run folder as all ranks see it. The leader looks and acts, and the others are told."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from checkpoint import fs
+from checkpoint.commit import STAGING, together
+from checkpoint.errors import CheckpointError
+from checkpoint.lock import FolderLock
+from checkpoint.reader import Checkpoint
+from checkpoint.retention import Retention
+from checkpoint.snapshot import Snapshot
+from checkpoint.store import Store
+from trainer.arguments import TrainingArguments
+from trainer.callbacks.metrics import MetricsFile
+from trainer.config.schema import BadKey
+from trainer.engine.mirroring import Mirroring
+from trainer.logs import logger
+from trainer.runtime.ranks import Ranks
+
+
+class RunFolder:
+    def __init__(self, args: TrainingArguments, ranks: Ranks) -> None:
+        self.root = Path(args.output_dir)
+        self.store = Store(self.root.absolute(), Retention(args.save_total_limit, args.keep_every_steps))
+        self.metrics = MetricsFile(self.store.root)
+        self.is_open = False
+        self._ranks = ranks
+        self._lock = FolderLock(self.store.root)
+        self._mirror = Mirroring(args, self.store)
+
+    def open(self) -> None:
+        """Become the folder's one writer."""
+        if not self.is_open:
+            self._lead(self._take)
+        self.is_open = True
+
+    def close(self, upload_seconds: float | None = None) -> None:
+        self.is_open = False
+        try:
+            self._mirror.finish(upload_seconds)
+        finally:
+            self._lock.release()
+
+    def record(self, event: str, **facts: Any) -> None:
+        if self._ranks.is_leader and self.is_open:
+            self.store.journal.record(event, **facts)
+
+    def fetch_from_mirror(self) -> None:
+        self._lead(self._mirror.restore)
+
+    def start_mirror(self) -> None:
+        self._lead(self._mirror.start)
+
+    def newest_origin(self) -> tuple[str | None, dict[str, Any]]:
+        """The newest commit's name, and how its run began."""
+
+        def look() -> list[Any]:
+            listing = self.store.scan()
+            if listing.committed:
+                return [listing.committed[0].path.name, listing.committed[0].manifest.info.get("origin")]
+            origins = [row.get("origin") for row in self.store.journal.events() if row.get("event") == "start"]
+            return [None, origins[-1] if origins and listing.broken else None]
+
+        name, origin = self._lead(look)
+        return name, origin if isinstance(origin, dict) else {}
+
+    def newest_sound(self, at_most_step: int | None = None) -> Checkpoint | None:
+        """Verified, and the same on every rank."""
+
+        def find() -> str | None:
+            repair = self._mirror.repair if self.is_open else lambda path: False
+            found = self.store.newest_sound(set_aside=self.is_open, at_most_step=at_most_step, repair=repair)
+            return found.path.name if found else None
+
+        name = self._lead(find)
+        return Checkpoint(self.root / name) if name else None
+
+    def paddlenlp_checkpoints(self) -> list[Path]:
+        return [self.root / name for name in self._lead(lambda: [path.name for path in self.store.scan().paddlenlp])]
+
+    def holds(self, path: Path) -> bool:
+        return path.resolve().parent == self.store.root.resolve()
+
+    def continue_from(self, checkpoint: Checkpoint) -> None:
+        """The next save follows this checkpoint. If that lies elsewhere, it follows nothing in this folder."""
+        self.store.parent = checkpoint.manifest.sequence if self.holds(checkpoint.path) else 0
+
+    def continue_from_step(self, step: int) -> None:
+        earlier = (entry.manifest.sequence for entry in self.store.scan().committed if entry.step <= step)
+        self.store.parent = next(earlier, 0)
+
+    def leave_behind(self) -> None:
+        """Set aside every checkpoint that the run no longer follows, and a copy of the metrics that go with them."""
+
+        def leave() -> None:
+            listing = self.store.scan()
+            later = [entry.path for entry in listing.committed if entry.manifest.sequence > self.store.parent]
+            # Oldest first: if this is cut short, the newest still shows that it has not been done.
+            for path in [*(listing.broken if not self.store.parent else ()), *reversed(later)]:
+                self.store.set_aside(path, "left-behind")
+            if self.metrics.path.exists() and (later or not self.store.parent):
+                self._set_metrics_aside(keep=bool(self.store.parent))
+
+        self._lead(leave)
+
+    def set_aside(self, paths: list[Path]) -> None:
+        self._lead(lambda: [str(self.store.set_aside(path, "left-behind")) for path in paths])
+
+    def rewind_metrics(self, step: int) -> None:
+        self._lead(lambda: self.metrics.rewind(step))
+
+    def check_space(self, checkpoint_bytes: int, most_kept: int) -> None:
+        def check() -> None:
+            free, kept = shutil.disk_usage(self.store.root).free, len(self.store.scan().committed)
+            sizes = f"a checkpoint takes about {checkpoint_bytes / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free"
+            if free < checkpoint_bytes:
+                raise BadKey("output_dir", f"no space in {self.root}: {sizes}. Free some, or choose another folder")
+            if free < checkpoint_bytes * (most_kept - kept):
+                logger.warning("%s will fill up: %s, for up to %d. Set save_total_limit.", self.root, sizes, most_kept)
+
+        self._lead(check)
+
+    def commit(self, snapshot: Snapshot) -> Path:
+        """Write and publish a checkpoint. This may run on the writer's thread."""
+        crew = self._ranks.writer_crew
+        together(crew, self.metrics.sync)
+        path = self.store.save(snapshot, crew)
+        if crew.is_leader:
+            self._mirror.committed()
+        return path
+
+    def tidy(self) -> None:
+        """Prune. The checkpoints are safe whether or not this works."""
+        try:
+            if self._ranks.is_leader:
+                self.store.tidy()
+        except (OSError, CheckpointError) as error:
+            logger.warning("could not prune %s: %s", self.root, error)
+
+    def _lead(self, work: Callable[[], Any]) -> Any:
+        return together(self._ranks, work if self._ranks.is_leader else lambda: None)[0]
+
+    def _take(self) -> None:
+        try:
+            if self._lock.acquire():
+                self.store.clear_debris()
+            probe = self.store.root / fs.unique_name(STAGING)
+            fs.retrying(lambda: probe.mkdir(exist_ok=True), probe)
+            fs.remove(probe)
+        except OSError as error:
+            self._lock.release()
+            raise BadKey(
+                "output_dir", f"cannot write to {self.root} ({error.strerror}); fix that or choose another"
+            ) from None
+
+    def _set_metrics_aside(self, keep: bool) -> None:
+        if not keep:
+            self.store.set_aside(self.metrics.path, "left-behind")
+            return
+        scratch = self.store.root / fs.unique_name(STAGING)
+        scratch.mkdir()
+        self.store.set_aside(Path(shutil.copy(self.metrics.path, scratch)), "left-behind")
+        with contextlib.suppress(OSError):
+            scratch.rmdir()

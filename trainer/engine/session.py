@@ -1,0 +1,225 @@
+"""The parts of a run that exist once there is an optimizer, wired together."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from checkpoint.errors import CheckpointError
+from checkpoint.reader import Checkpoint
+from checkpoint.snapshot import Snapshot
+from trainer.callbacks import best
+from trainer.callbacks.divergence import SpikeWatch
+from trainer.config.schema import BadKey, OnResume
+from trainer.data.feed import Feed
+from trainer.data.fingerprint import fingerprint
+from trainer.data.steps import Batching, MapReader, step_reader
+from trainer.engine import settings
+from trainer.engine.folder import RunFolder
+from trainer.engine.optimization import Schedule
+from trainer.engine.resuming import Resumer
+from trainer.engine.run_state import Part, RunState
+from trainer.engine.saving import Saver
+from trainer.errors import ConfigError
+from trainer.logs import logger
+from trainer.runtime.device import describe_environment
+from trainer.state.ema import Ema
+from trainer.state.memory import assign, size_in_bytes
+from trainer.state.model import Trainability, split_tied
+from trainer.state.objects import Objects, is_stateful
+from trainer.state.optimizer import OptimizerState, flatten, own_scheduler
+from trainer.state.scaler import ScalerState
+from trainer.state.scheduler import SchedulerState
+
+if TYPE_CHECKING:
+    from trainer.trainer import Trainer
+
+
+class Session:
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self.args, self.ranks, self.state = trainer.args, trainer.ranks, trainer.state
+        self.events = trainer.callback_handler
+        self.folder = RunFolder(self.args, self.ranks)
+        self.spike_watch = SpikeWatch(self.args.spike_patience)
+        # The latest evaluation, and its step.
+        self.evaluation: tuple[int, dict[str, float]] = (-1, {})
+        self._prepare_data(trainer)
+        self._prepare_optimizer(trainer)
+        self.saver = Saver(self.folder, self._snapshot, self.run_state.capture, trainer.files, self.events)
+        self.resumer = Resumer(self)
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that decides the result and is not state."""
+        return self._settings
+
+    def environment(self) -> dict[str, Any]:
+        split = {"world_size": self.ranks.size, "micro_batch": self.args.per_device_train_batch_size}
+        return {**describe_environment(), **split}
+
+    def state_was_loaded(self, is_in_folder: bool) -> None:
+        self.saver.is_current = is_in_folder
+        self.evaluation = (-1, {})
+        self.note_best_checkpoint()
+
+    def note_best_checkpoint(self) -> None:
+        step = self.state.best_step
+        self.state.best_model_checkpoint = None if step is None else str(self.folder.root / f"checkpoint-{step}")
+
+    def rewind_metrics(self) -> None:
+        self.folder.rewind_metrics(self.state.global_step)
+        self.state.history_is_in(self.folder.metrics.rows)
+
+    def check_space(self) -> None:
+        groups = [split_tied(self.run_state.model.saved_tensors())[0], flatten(self.run_state.optimizer.slots())]
+        sizes = [sum(map(size_in_bytes, group.values())) for group in groups]
+        if self.run_state.ema is not None:
+            sizes[0] += sum(map(size_in_bytes, self.run_state.ema.averages.values()))
+        args, steps = self.args, self.state.max_steps
+        saves = steps // args.save_steps if args.save_strategy == "steps" and args.save_steps else 1
+        kept = min(saves, args.save_total_limit or saves) + steps // (args.keep_every_steps or steps + 1)
+        self.folder.check_space(sizes[0] + sizes[1] * (self.ranks.size if self.ranks.sharded else 1), kept + 1)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the run folder for one call from outside `train()`."""
+        was_open = self.folder.is_open
+        self.folder.open()
+        try:
+            yield
+        finally:
+            if not was_open:
+                self.folder.close()
+
+    def load_weights(self, path: Path) -> None:
+        """The model's tensors alone, from a checkpoint that has been verified."""
+        saved = self.run_state.read(Checkpoint(path))[0]["model"]
+        assign(self.run_state.plan({"model": saved}, strict=True).pairs)
+
+    def load_best_model(self) -> None:
+        step = self.state.best_step
+        if step is None or step == self.state.global_step:
+            return
+        try:
+            checkpoint = self.folder.newest_sound(at_most_step=step)
+        except CheckpointError:
+            checkpoint = None
+        if checkpoint is None or checkpoint.step != step:
+            logger.error("The best checkpoint, of step %d, is gone or damaged. The model keeps its last weights.", step)
+            return
+        weights: dict[str, Any] = {
+            group: checkpoint.tensors(group) for group in ("model", "ema") if group in checkpoint.manifest.groups
+        }
+        self.run_state.load(weights, self.run_state.plan(weights, strict=True), str(checkpoint.path))
+        logger.info("Loaded the best model, of step %d (%s %.5g).", step, self.state.best_by, self.state.best_metric)
+        # These are no longer the weights of the run's last step.
+        self.resumer.memory_was_chosen(False)
+        self.saver.is_current = self.folder.metrics.is_open = False
+
+    def _prepare_data(self, trainer: "Trainer") -> None:
+        args, dataset = self.args, trainer.usable_columns(trainer.train_dataset)
+        self.batching = Batching(
+            args.seed,
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            self.ranks.rank,
+            self.ranks.size,
+            shuffle=args.dataloader_shuffle,
+            group_by_length=args.group_by_length,
+            drop_last=args.dataloader_drop_last,
+            workers=args.dataloader_num_workers,
+        )
+        self.feed = Feed(None if dataset is None else step_reader(dataset, trainer.data_collator, self.batching))
+        per_epoch = self.feed.steps_per_epoch
+        if args.max_steps <= 0 and dataset is not None and per_epoch is None:
+            raise BadKey("max_steps", "must be set, because train_dataset has no length")
+        # Rounded first, since 0.1 * 30 is a little more than 3.
+        by_epochs = math.ceil(round(args.num_train_epochs * (per_epoch or 0), 9))
+        self.state.max_steps = args.max_steps if args.max_steps > 0 else by_epochs
+        self.state.num_train_epochs = math.ceil(self.state.max_steps / per_epoch) if per_epoch else 0
+
+    def _prepare_optimizer(self, trainer: "Trainer") -> None:
+        model, args = trainer.model_state, self.args
+        trainability = Trainability(model)
+        trainer.create_optimizer_and_scheduler(self.state.max_steps)
+        if trainer.optimizer is None:
+            raise ConfigError("create_optimizer has to set self.optimizer")
+        optimizer = OptimizerState(trainer.optimizer, model)
+        scheduler = trainer.lr_scheduler = trainer.lr_scheduler or own_scheduler(trainer.optimizer)
+        self.scheduler_state = None if scheduler is None else SchedulerState(scheduler)
+        self._settings = self._collect_settings(optimizer, sorted(trainability.frozen_at_start))
+        trainer.model_wrapped = self.ranks.wrap_model(trainer.model_wrapped)
+        trainer.optimizer = self.ranks.wrap_optimizer(trainer.optimizer)
+        shared: dict[str, Part] = {
+            "trainer": self.state,
+            "due": trainer.control,
+            "data": self.feed,
+            "scheduler": self.scheduler_state or Objects(dict),
+            "optimizer_extras": optimizer,
+            "scaler": ScalerState(lambda: trainer.scaler),
+            "trainable": trainability,
+            "spike_watch": self.spike_watch,
+        }
+        ema = Ema(model, args.ema_decay) if args.ema_decay else None
+        members = Objects(self._registered), Objects(self.events.stateful)
+        self.run_state = RunState(model, optimizer, ema, shared, *members, self.ranks)
+
+    def _registered(self) -> dict[str, Any]:
+        trainer = self._trainer
+        own = {"data_collator": trainer.data_collator, "criterion": trainer.criterion}
+        if isinstance(self.feed.reader, MapReader):
+            own["train_dataset"] = trainer.train_dataset
+        # Every Layer has the two methods, and most criteria have nothing to save.
+        joining = {
+            name: each
+            for name, each in own.items()
+            if is_stateful(each) and not (isinstance(each, paddle.nn.Layer) and not each.state_dict())
+        }
+        return {**joining, **trainer.registered}
+
+    def _collect_settings(self, optimizer: OptimizerState, frozen: list[str]) -> dict[str, Any]:
+        trainer, scheduler = self._trainer, self._trainer.lr_scheduler
+        layers = trainer.model.sublayers()
+        found = {
+            **settings.keys_of(self.args, OnResume.REFUSED),
+            "global_batch_size": self.batching.global_batch,
+            "data": fingerprint(trainer.train_dataset),
+            "frozen_weights": frozen,
+            "dropout": sorted({layer.p for layer in layers if isinstance(layer, paddle.nn.Dropout)}),
+            "base_model": trainer.model_state.base_fingerprint,
+            "max_steps": None,
+            "optimizer": None if trainer.optimizer is trainer.built_optimizer else dict(optimizer.settings()),
+            "lr_scheduler": None,
+        }
+        if isinstance(scheduler, Schedule):
+            by_ratio = scheduler.warmup if not self.args.warmup_steps else 0
+            found["max_steps"] = (
+                {"decay ends at": scheduler.horizon, "warmup": by_ratio} if self.state.max_steps else None
+            )
+        elif self.scheduler_state is not None:
+            found["lr_scheduler"] = self.scheduler_state.settings()
+        # The rate goes under the name that users know, whoever made the optimizer.
+        for owner, name in (("optimizer", "learning_rate"), ("lr_scheduler", "base_lr")):
+            if name in (found[owner] or {}):
+                found["learning_rate"] = found[owner].pop(name)
+        return settings.as_json(found)
+
+    def _snapshot(self, near: Path, refresh: bool) -> Snapshot:
+        args, step = self.args, self.state.global_step
+        snapshot = Snapshot(
+            step,
+            best_step=self.state.best_step if args.metric_for_best_model else None,
+            safe_step=self.spike_watch.safe_step(step) if args.max_rollbacks else None,
+            info={
+                "options": settings.keys_of(args, OnResume.FREE, OnResume.DERIVED),
+                "environment": self.environment(),
+                "origin": dict(self.resumer.origin),
+                "metrics": settings.as_json(self.evaluation[1]) if self.evaluation[0] == step else {},
+                "metric_name": best.metric_name(args) if args.metric_for_best_model else None,
+            },
+        )
+        self.run_state.add_to(snapshot, self._trainer.files, near, self._settings, args.max_shard_size, refresh)
+        return snapshot

@@ -1,0 +1,94 @@
+"""One update: forward and backward over the micro-batches, agreement among the ranks, and the optimizer's step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from trainer.callbacks.divergence import Diverged
+from trainer.data.collate import to_tensors
+from trainer.runtime.ranks import Tally, Votes
+from trainer.state.scaler import found_overflow
+from trainer.state.scheduler import steps_by_itself
+
+if TYPE_CHECKING:
+    from trainer.engine.run_state import RunState
+    from trainer.trainer import Trainer
+
+
+@dataclass
+class Outcome:
+    # None if the step had no labelled item, or overflowed under fp16.
+    loss: float | None
+    learning_rate: float
+    votes: Votes
+
+
+class Updater:
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        # The share of the step's labelled items that the micro-batch in hand has.
+        self.weight = 1.0
+        self.in_progress = False
+
+    def backward(self, loss: paddle.Tensor) -> paddle.Tensor:
+        weighted = loss if self.weight == 1 else loss * self.weight
+        scaler = self._trainer.scaler
+        (weighted if scaler is None else scaler.scale(weighted)).backward()
+        return weighted.detach()
+
+    def run(self, batches: list[Any], state: "RunState", votes: Callable[[], Votes] = Votes) -> Outcome:
+        trainer = self._trainer
+        self.in_progress = True
+        try:
+            loss, items = self._accumulate(batches)
+            tally = trainer.ranks.reduce(Tally(loss, items, votes()), list(state.optimizer.parameters.values()))
+            rate, is_finite = float(trainer.optimizer.get_lr()), math.isfinite(tally.loss)
+            if not is_finite and not self._scale_can_shrink():
+                step = trainer.state.global_step + 1
+                raise Diverged(f"the loss is {tally.loss}", step, step)
+            self._apply(state, has_gradients=tally.items > 0)
+        finally:
+            state.optimizer.clear_gradients()
+            self.weight, self.in_progress = 1.0, False
+        return Outcome(tally.loss if is_finite and tally.items else None, rate, tally.votes)
+
+    def _accumulate(self, batches: list[Any]) -> tuple[float, int]:
+        trainer = self._trainer
+        counts = [trainer.count_items(batch) for batch in batches]
+        losses = []
+        with trainer.ranks.local_gradients():
+            for number, (batch, count) in enumerate(zip(batches, counts, strict=True)):
+                if number:
+                    trainer.callback_handler.fire("on_substep_end")
+                inputs = to_tensors(batch)
+                trainer.callback_handler.fire("on_load_data_end", inputs=inputs)
+                # The mean over no items would be NaN.
+                if count:
+                    self.weight = count / sum(counts)
+                    losses.append(trainer.training_step(trainer.model_wrapped, inputs))
+        return sum(map(float, losses)), sum(counts)
+
+    def _apply(self, state: "RunState", has_gradients: bool) -> None:
+        trainer, scaler = self._trainer, self._trainer.scaler
+        trainer.callback_handler.fire("on_optimizer_begin", scaler=scaler)
+        state.capture.preserve()
+        overflowed = False
+        if has_gradients and scaler is None:
+            trainer.optimizer.step()
+        elif has_gradients:
+            scaler.step(trainer.optimizer)
+            scaler.update()
+            overflowed = found_overflow(scaler)
+        if not overflowed and steps_by_itself(trainer.lr_scheduler):
+            trainer.lr_scheduler.step()
+        if not overflowed and state.ema is not None:
+            state.ema.update()
+        trainer.callback_handler.fire("on_optimizer_end", scaler=scaler)
+
+    def _scale_can_shrink(self) -> bool:
+        """Under a loss scaler an overflow is routine, until the scale has fallen as far as it can help."""
+        state = {} if self._trainer.scaler is None else self._trainer.scaler.state_dict()
+        return bool(state) and float(state["scale"].item()) > 1

@@ -1,0 +1,1 @@
+"""For scripts and checkpoints that come from the Trainer of PaddleNLP."""

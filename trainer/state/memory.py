@@ -1,0 +1,113 @@
+"""Between Paddle's tensors and NumPy arrays, without a copy where that is possible."""
+
+import copy
+import ctypes
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from checkpoint.tensors import BFLOAT16, DTYPES, StoredTensor, read_all_into
+from checkpoint.tree import TensorArray
+
+Source = np.ndarray | StoredTensor
+
+_NUMPY_DTYPES = {getattr(paddle, dtype.name): dtype for dtype in DTYPES.values() if hasattr(paddle, dtype.name)}
+
+
+def numpy_dtype(tensor: paddle.Tensor) -> np.dtype:
+    # Paddle's own name for bfloat16 is uint16.
+    return BFLOAT16 if tensor.dtype == paddle.bfloat16 else _NUMPY_DTYPES[tensor.dtype]
+
+
+def size_in_bytes(tensor: paddle.Tensor) -> int:
+    return int(tensor.size) * numpy_dtype(tensor).itemsize
+
+
+def host_view(tensor: paddle.Tensor) -> np.ndarray | None:
+    """The tensor's own memory, writable, or None if it is on a device or not laid out in order."""
+    place = tensor.place
+    in_host_memory = place.is_cpu_place() or place.is_cuda_pinned_place()
+    if not (in_host_memory and tensor._is_initialized() and tensor.size and tensor.is_contiguous()):
+        return None
+    memory: Any = (ctypes.c_char * size_in_bytes(tensor)).from_address(tensor.data_ptr())
+    # Keeps the allocation alive even if the tensor is given another.
+    owner = core.DenseTensor()
+    owner._share_data_with(tensor.get_tensor())
+    memory.owner = owner
+    return np.frombuffer(memory, numpy_dtype(tensor)).reshape(tensor.shape)
+
+
+def to_array(tensor: paddle.Tensor) -> np.ndarray:
+    """A copy that shares nothing with the tensor."""
+    return np.require(tensor.numpy(), requirements="C").view(numpy_dtype(tensor))
+
+
+def to_tensor(array: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(_as_paddle_takes_it(array))
+
+
+def as_source(value: Any) -> Source:
+    if isinstance(value, StoredTensor):
+        return value
+    return to_array(value) if isinstance(value, paddle.Tensor) else np.asarray(value)
+
+
+def misfit(tensor: paddle.Tensor, source: Source) -> str | None:
+    """Why `source` cannot become the value of `tensor`, if it cannot."""
+    dtype = numpy_dtype(tensor)
+    if tuple(source.shape) != tuple(tensor.shape):
+        return f"has shape {list(source.shape)} instead of {list(tensor.shape)}"
+    if source.dtype != dtype:
+        return f"has dtype {source.dtype} instead of {dtype}"
+    return None
+
+
+def assign(pairs: Iterable[tuple[paddle.Tensor, Source]]) -> None:
+    """Give tensors new values in place. Stored values go from the file straight into CPU memory."""
+    direct: dict[tuple[int, int], tuple[StoredTensor, np.ndarray]] = {}
+    for tensor, source in pairs:
+        view = host_view(tensor)
+        if view is None:
+            array = source.read() if isinstance(source, StoredTensor) else source
+            if array.size:
+                tensor.set_value(_as_paddle_takes_it(array))
+        elif isinstance(source, StoredTensor):
+            direct[view.ctypes.data, view.nbytes] = source, view
+        else:
+            np.copyto(view, source)
+    read_all_into(list(direct.values()))
+
+
+def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `convert` applied to everything inside its dicts, lists and tuples."""
+    if isinstance(value, Mapping):
+        return {name: map_leaves(convert, child) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_leaves(convert, child) for child in value]
+        return items if isinstance(value, list) else tuple(items)
+    return convert(value)
+
+
+def detached(state: Any) -> Any:
+    """A deep copy of an object's state, with arrays in place of tensors."""
+    return _copy_with(state, paddle.Tensor, lambda tensor: to_array(tensor).view(TensorArray))
+
+
+def attached(state: Any) -> Any:
+    """The reverse of `detached`, and again a deep copy."""
+    return _copy_with(state, TensorArray, to_tensor)
+
+
+def _copy_with(state: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    # deepcopy keeps the containers' types, and takes whatever its memo holds as already copied.
+    memo: dict[int, Any] = {}
+    map_leaves(lambda leaf: memo.setdefault(id(leaf), convert(leaf)) if isinstance(leaf, kind) else None, state)
+    return copy.deepcopy(state, memo)
+
+
+def _as_paddle_takes_it(array: np.ndarray) -> np.ndarray:
+    array = np.asarray(array, order="C")
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array

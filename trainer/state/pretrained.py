@@ -1,0 +1,132 @@
+"""Save a model and its tokenizer through their own `save_pretrained`."""
+
+import contextlib
+import inspect
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from checkpoint import fs
+from checkpoint.commit import STAGING
+from checkpoint.errors import DamagedCheckpoint
+from checkpoint.snapshot import Held, Snapshot
+from checkpoint.tensors import bytes_of, read_header
+from trainer.logs import logger
+from trainer.state.capture import Capture
+from trainer.state.memory import to_array
+from trainer.state.model import ModelState, is_parameter, is_volatile, split_tied
+
+# Frozen weights get files of their own, which later checkpoints link to, when they come to this much.
+LARGE_FROZEN_BYTES = 16 << 20
+_KEPT_IN_MEMORY_BYTES = 32 << 20
+
+
+class PretrainedFiles:
+    """Adds to a snapshot what `from_pretrained` needs.
+
+    PaddleNLP's `save_pretrained` is given no tensors: it writes the configuration, and the weights go through our
+    writer into the files that it would have written. Any other `save_pretrained` does all its work, on the loop's time.
+    """
+
+    def __init__(self, model: ModelState, tokenizer: Any, shard_bytes: int) -> None:
+        self._model, self._tokenizer, self._shard_bytes = model, tokenizer, shard_bytes
+        self._stem = "peft_model" if model.is_adapter else "model"
+        self._remembered: tuple[str, dict[str, bytes | Path]] | None = None
+        self._scratch: Path | None = None
+
+    def add_to(self, snapshot: Snapshot, capture: Capture, near: Path, refresh: bool) -> None:
+        """`near` is a folder on the checkpoint's file system. Without `refresh`, unchanged small files are reused."""
+        tensors, snapshot.aliases = split_tied(self._model.saved_tensors())
+        snapshot.files.update(self._small_files(near, refresh))
+        # A save_pretrained that stores the weights in its own way keeps its file, and ours gets another name.
+        stem = "weights" if any(name.startswith(f"{self._stem}.safetensors") for name in snapshot.files) else self._stem
+        changing: dict[str, Held] = {}
+        frozen: dict[str, Held] = {}
+        for name, tensor in tensors.items():
+            volatile = is_volatile(tensor)
+            trained = is_parameter(tensor) and not tensor.stop_gradient
+            held = capture.hold(f"model/{name}", tensor, must_be_finite=trained, volatile=volatile)
+            (changing if trained or volatile else frozen)[name] = held
+        if sum(held.nbytes for held in frozen.values()) < LARGE_FROZEN_BYTES:
+            changing, frozen = {**changing, **frozen}, {}
+        snapshot.add_group("model", stem, changing, self._shard_bytes, frozen=frozen, index=True)
+
+    def clean_up(self) -> None:
+        if self._scratch is not None:
+            with contextlib.suppress(OSError):
+                fs.remove(self._scratch)
+        self._scratch = None
+
+    def _small_files(self, near: Path, refresh: bool) -> dict[str, bytes | Path]:
+        save = getattr(self._model.model, "save_pretrained", None)
+        if save is None and not hasattr(self._tokenizer, "save_pretrained"):
+            return {}
+        is_stock = save is None or (getattr(save, "__module__", None) or "").startswith("paddlenlp.")
+        if is_stock and not refresh and self._remembered and self._remembered[0] == self._describe_config():
+            return self._remembered[1]
+        fs.make_folder(near)
+        self._scratch = scratch = near / fs.unique_name(STAGING)
+        scratch.mkdir()
+        with _quiet("PaddleNLP"):
+            if save is not None:
+                self._save_model(save, scratch, is_stock)
+            if hasattr(self._tokenizer, "save_pretrained"):
+                self._tokenizer.save_pretrained(str(scratch))
+        files: dict[str, bytes | Path] = {
+            path.relative_to(scratch).as_posix(): path.read_bytes()
+            if path.is_symlink() or path.stat().st_size < _KEPT_IN_MEMORY_BYTES
+            else path
+            for path in sorted(scratch.rglob("*"))
+            if path.is_file()
+        }
+        if all(isinstance(content, bytes) for content in files.values()):
+            self._remembered = self._describe_config(), files
+            self.clean_up()
+        return files
+
+    def _save_model(self, save: Any, folder: Path, is_stock: bool) -> None:
+        weights = folder / f"{self._stem}.safetensors"
+        if self._model.is_adapter and is_stock:
+            # LoRAModel.save_pretrained can only write pickles, so its two configurations are saved directly.
+            self._model.model.lora_config.save_pretrained(str(folder))
+            self._model.model.model.config.save_pretrained(str(folder))
+        elif is_stock:
+            save(str(folder), state_dict={}, safe_serialization=True)
+            weights.unlink(missing_ok=True)
+        else:
+            parameters = inspect.signature(save).parameters.values()
+            takes_it = any(each.name == "safe_serialization" or each.kind is each.VAR_KEYWORD for each in parameters)
+            save(str(folder), **({"safe_serialization": True} if takes_it else {}))
+            if weights.exists() and self._holds_the_live_weights(weights):
+                weights.unlink()
+
+    def _holds_the_live_weights(self, path: Path) -> bool:
+        try:
+            stored = read_header(path)
+        except DamagedCheckpoint:
+            logger.warning("save_pretrained wrote a %s that is not in safetensors format", path.name)
+            return False
+        live = self._model.saved_tensors()
+        return stored.keys() == live.keys() and all(
+            list(stored[name].shape) == list(tensor.shape)
+            and np.array_equal(bytes_of(stored[name].read()), bytes_of(to_array(tensor)))
+            for name, tensor in live.items()
+        )
+
+    def _describe_config(self) -> str:
+        configs = (getattr(self._model.model, name, None) for name in ("config", "generation_config"))
+        return repr([getattr(config, "__dict__", None) for config in configs])
+
+
+@contextlib.contextmanager
+def _quiet(logger_name: str) -> Iterator[None]:
+    noisy = logging.getLogger(logger_name)
+    level = noisy.level
+    noisy.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        noisy.setLevel(level)

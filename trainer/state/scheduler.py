@@ -1,0 +1,39 @@
+"""The learning rate schedule's place and settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from trainer.state.attributes import Attributes, has_own_state_dict, load_into
+from trainer.state.memory import detached
+
+
+class SchedulerState:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._attributes = Attributes(scheduler, always=("last_epoch", "last_lr"), inner=True)
+
+    def settings(self) -> dict[str, Any]:
+        return {"class": type(self._scheduler).__name__, **self._attributes.settings()}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._attributes.state_dict()
+        if has_own_state_dict(self._scheduler):
+            state["state_dict"] = detached(self._scheduler.state_dict())
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._attributes.load_state_dict({name: state[name] for name in state if name != "state_dict"})
+        if "state_dict" in state:
+            load_into(self._scheduler, state["state_dict"])
+
+    def recompute_rate(self) -> None:
+        """After an allowed change of settings, the saved rate is that of the old schedule."""
+        if isinstance(self._scheduler, paddle.optimizer.lr.LRScheduler) and steps_by_itself(self._scheduler):
+            self._scheduler.step(self._scheduler.last_epoch)
+
+
+def steps_by_itself(scheduler: Any) -> bool:
+    """`ReduceOnPlateau` needs a metric, so a callback has to step it."""
+    return scheduler is not None and not isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau)
