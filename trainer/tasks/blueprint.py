@@ -115,13 +115,13 @@ def plan_model(args: TrainingArguments, folder: Path | None = None) -> Blueprint
     return Blueprint(task, config, tokenizer, folder if pretrained else None)
 
 
-def saved_blueprint(folder: Path) -> Blueprint:
+def saved_blueprint(folder: Path, tokenizer: Tokenizer | None = None) -> Blueprint:
     """A folder's model as it was saved."""
     config = read_config(folder)
     task = saved_task(config)
     if task is None:
         raise BadKey(SOURCE, f"{folder} holds a {config.get('architectures')}, which is for none of the tasks")
-    return Blueprint(task, config, read_tokenizer(folder, SOURCE), folder)
+    return Blueprint(task, config, tokenizer or read_tokenizer(folder, SOURCE), folder)
 
 
 def required_task(args: TrainingArguments) -> str:

@@ -17,12 +17,17 @@ from checkpoint.tools.derive import SHARD_BYTES
 from trainer.arguments import TrainingArguments
 from trainer.config.schema import BadKey
 from trainer.errors import ConfigError
+from trainer.logs import logger
 from trainer.state.model import ModelState, split_tied
 from trainer.tasks import models
 from trainer.tasks.blueprint import SOURCE, Blueprint, is_adapter, read_config, saved_blueprint
 from trainer.tasks.families import suggest
-from trainer.tasks.sources import find_folder, read_json, recorded_options
-from trainer.tasks.weight_files import Weights
+from trainer.tasks.sources import find_folder, read_json, recorded_info, recorded_options
+from trainer.tasks.weight_files import Weights, find_weight_files, read_weights
+
+_NAME_THE_BASE = "give the base with --base to export, or with --model_name_or_path to other commands"
+# These alter the base weights as training begins, or are no product of two matrices.
+_UNMERGEABLE = ("pissa", "loraga", "use_mora", "do_qat")
 
 
 def add_adapter(model: Any, args: TrainingArguments) -> Any:
@@ -52,46 +57,56 @@ def _targets(model: Any, wanted: list[str]) -> list[str]:
     return sorted(set(wanted)) or present
 
 
-def merged_weights(folder: Path, base: str | None = None) -> Weights:
-    """The weights of the adapter in `folder` added to those of its base, which is where the run found it or `base`."""
-    model = load_adapter(folder, base)
+def merged_weights(blueprint: Blueprint, base: str | None = None) -> Weights:
+    """The weights of the blueprint's adapter added to those of its base: `base`, or else the one that it names."""
+    assert blueprint.folder is not None
+    model = load_adapter(saved_blueprint(blueprint.folder, blueprint.tokenizer), base)
     model.merge()
     return ((name, weight.numpy()) for name, weight in model.model.state_dict().items() if ".lora_" not in name)
 
 
-def load_adapter(folder: Path, base: str | None = None) -> Any:
-    """A LoRA checkpoint as a `LoRAModel`. Any base but the one that it was trained on is refused."""
-    if not (folder / "manifest.json").exists():
-        raise ConfigError(f"{folder} is an adapter from another trainer; merge it into its base model there")
-    saved = Checkpoint(folder)
+def load_adapter(blueprint: Blueprint, base: str | None = None) -> Any:
+    """A saved adapter as a `LoRAModel`. Any base but the one that it was trained on is refused."""
+    folder = blueprint.folder
+    assert folder is not None
     settings = read_json(folder / "lora_config.json")
+    if variants := [name for name in _UNMERGEABLE if settings.get(name)]:
+        raise ConfigError(f"{folder} is a {variants[0]} adapter; only plain LoRA can be loaded")
     base = base or recorded_options(folder).get(SOURCE) or settings.get("base_model_name_or_path")
-    way_out = "give the base with --base to export, or with --model_name_or_path to other commands"
     if not base:
-        raise ConfigError(f"{folder} does not name its base model; {way_out}")
+        raise ConfigError(f"{folder} does not name its base model; {_NAME_THE_BASE}")
     try:
         base_folder = find_folder(base, f"the base model of {folder}")
     except BadKey as error:
-        raise ConfigError(f"{error}; {way_out}") from None
-    wrong_base = ConfigError(f"{base} is not the base model that {folder} was trained on; {way_out}")
+        raise ConfigError(f"{error}; {_NAME_THE_BASE}") from None
+    wrong_base = ConfigError(f"{base} is not the base model that {folder} was trained on; {_NAME_THE_BASE}")
     if base_folder.resolve() == folder.resolve():
         raise wrong_base
-    blueprint = saved_blueprint(folder)
     bare = models.build_model(_on_base(blueprint, base_folder), report=False)
 
     from paddlenlp.peft import LoRAConfig, LoRAModel
 
     known = {field.name for field in dataclasses.fields(LoRAConfig)} - {"dtype"}
     model = LoRAModel(bare, LoRAConfig(**{name: settings[name] for name in known & set(settings)}))
-    state = ModelState(model)
-    if state.base_fingerprint != saved.manifest.info.get("base_fingerprint"):
+    fingerprint = recorded_info(folder).get("base_model")
+    if fingerprint is None:
+        logger.warning("%s has no fingerprint of its base model, so %s is taken on trust", folder, base)
+    elif fingerprint != ModelState(model).base_fingerprint:
         raise wrong_base
-    stored = saved.tensors("model")
-    for name, weight in state.saved_tensors().items():
-        if name not in stored:
-            raise ConfigError(f"{folder} lacks the weight {name}")
-        models.assign(weight, stored[name].read().astype(np.float32), f"{folder}: {name}")
+    _fill_adapter(model, folder, needed=bare.new_weights)
     return model
+
+
+def _fill_adapter(model: Any, folder: Path, needed: list[str]) -> None:
+    stem = "lora_model" if (folder / "lora_model_state.pdparams").exists() else "peft_model"
+    stored = {name.removeprefix("model."): array for name, array in read_weights(find_weight_files(folder, stem), None)}
+    weights = model.model.state_dict()
+    trained = {name for name, weight in weights.items() if not weight.stop_gradient}.union(needed)
+    found = {id(weights[name]) for name in stored if name in weights}
+    if misfits := sorted({name for name in trained if id(weights[name]) not in found} | (set(stored) - set(weights))):
+        raise ConfigError(f"the adapter in {folder} and its base model do not fit, beginning with {misfits[0]}")
+    for name, array in stored.items():
+        models.assign(weights[name], array, f"{folder}: {name}")
 
 
 def _on_base(blueprint: Blueprint, base: Path) -> Blueprint:
@@ -110,7 +125,7 @@ def export_merged(checkpoint: Path, out: Path, dtype: str | None = None, base: s
     if unfit := [name for name, array in arrays.items() if not all_finite(array)]:
         raise ConfigError(f"{unfit[0]} has values too large for {dtype}; choose a dtype with more range")
 
-    info = {name: value for name, value in saved.manifest.info.items() if name != "base_fingerprint"}
+    info = {name: value for name, value in saved.manifest.info.items() if name != "base_model"}
     info["options"] = recorded_options(saved.path) | {"lora": False}
     snapshot = Snapshot(saved.step, resumable=False, aliases=aliases, info=info)
     snapshot.add_group("model", "model", {name: Held(each) for name, each in arrays.items()}, SHARD_BYTES, index=True)

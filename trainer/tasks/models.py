@@ -27,7 +27,7 @@ def build_model(blueprint: Blueprint, base: str | None = None, report: bool = Tr
     if is_adapter(blueprint.folder):
         from trainer.tasks.lora import merged_weights
 
-        weights = merged_weights(blueprint.folder, base)
+        weights = merged_weights(blueprint, base)
     else:
         weights = read_weights(find_weight_files(blueprint.folder), blueprint.config)
     model = blank_model(blueprint)

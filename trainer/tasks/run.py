@@ -12,14 +12,14 @@ from trainer.tasks.blueprint import plan_model
 from trainer.tasks.job import Job
 from trainer.tasks.jobs import prepare_job
 from trainer.tasks.sampling import Sampling
-from trainer.tasks.sources import newest_description
+from trainer.tasks.sources import newest_checkpoint, newest_description
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
 
 
 def run_task(args: TrainingArguments) -> None:
-    job, trainer = _prepare(args)
+    job, trainer = _prepare(args, trains_at_once=True)
     with blame(args):
         trainer.train()
     results = {"step": trainer.state.global_step} | (evaluate(job, trainer) if job.held_out is not None else {})
@@ -37,12 +37,13 @@ def run_task(args: TrainingArguments) -> None:
 
 def build_trainer(args: TrainingArguments) -> "Trainer":
     """The Trainer that `pdtrain run` would use, for scripts that add to it."""
-    return _prepare(args)[1]
+    return _prepare(args, trains_at_once=False)[1]
 
 
-def _prepare(args: TrainingArguments) -> tuple[Job, "Trainer"]:
+def _prepare(args: TrainingArguments, trains_at_once: bool) -> tuple[Job, "Trainer"]:
+    """Only when `train` comes next may a restart leave the weights blank, for the checkpoint to fill."""
     with blame(args):
-        job = prepare_job(args, plan_model(args, _own_description(args)))
+        job = prepare_job(args, plan_model(args, _own_checkpoint(args, with_weights=not trains_at_once)))
         start_paddle(args)
 
         from trainer.tasks.lora import add_adapter
@@ -51,16 +52,18 @@ def _prepare(args: TrainingArguments) -> tuple[Job, "Trainer"]:
         if args.lora:
             model = add_adapter(build_model(job.blueprint), args)
         else:
-            model = blank_model(job.blueprint) if _will_resume(args) else build_model(job.blueprint)
+            model = blank_model(job.blueprint) if trains_at_once and _will_resume(args) else build_model(job.blueprint)
         return job, trainer_for(args, job, model)
 
 
-def _own_description(args: TrainingArguments) -> Path | None:
+def _own_checkpoint(args: TrainingArguments, with_weights: bool) -> Path | None:
     """A restart takes the model's config and tokenizer from its own checkpoint, as the warm start may be gone."""
     if args.lora or not args.model_name_or_path or isinstance(args.resume_from_checkpoint, str):
         return None
     folder = newest_description(args.output_dir)
-    return folder if folder and _will_resume(args) else None
+    if folder is None or not _will_resume(args):
+        return None
+    return newest_checkpoint(args.output_dir) if with_weights else folder
 
 
 def _will_resume(args: TrainingArguments) -> bool:

@@ -44,9 +44,13 @@ def newest_description(run_folder: str | Path) -> Path | None:
     return None
 
 
+def recorded_info(folder: Path) -> dict[str, Any]:
+    """What one of our checkpoints or exports says about itself. Empty for anyone else's folder."""
+    return Checkpoint(folder).manifest.info if (folder / "manifest.json").exists() else {}
+
+
 def recorded_options(folder: Path) -> dict[str, Any]:
-    """The settings of the run that wrote this checkpoint. Empty for anyone else's folder."""
-    return Checkpoint(folder).manifest.info.get("options", {}) if (folder / "manifest.json").exists() else {}
+    return recorded_info(folder).get("options", {})
 
 
 def find_folder(name: str | Path, key: str, weights: bool = True) -> Path:

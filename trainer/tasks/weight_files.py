@@ -27,7 +27,8 @@ def find_weight_files(folder: Path, stem: str = "model") -> list[Path]:
     raise ConfigError(f"{folder} has no {stem}.safetensors or {stem}_state.pdparams")
 
 
-def read_weights(files: list[Path], config: dict[str, Any]) -> Weights:
+def read_weights(files: list[Path], config: dict[str, Any] | None) -> Weights:
+    """With the model's `config`, a file from Hugging Face is converted."""
     for path in files:
         try:
             yield from _read_pickle(path) if path.suffix == ".pdparams" else _read_safetensors(path, config)
@@ -35,13 +36,13 @@ def read_weights(files: list[Path], config: dict[str, Any]) -> Weights:
             raise ConfigError(f"{path} cannot be read: {error}. Fetch or copy it again.") from None
 
 
-def _read_safetensors(path: Path, config: dict[str, Any]) -> Weights:
+def _read_safetensors(path: Path, config: dict[str, Any] | None) -> Weights:
     with safetensors.safe_open(path, "np") as file:
         names = file.keys()
         foreign = (file.metadata() or {}).get("format") == "pt" or huggingface.has_foreign_names(names)
         for name in names:
             array = _as_float32(file.get_tensor(name))
-            yield from huggingface.convert_weight(config, name, array) if foreign else [(name, array)]
+            yield from huggingface.convert_weight(config, name, array) if config and foreign else [(name, array)]
 
 
 def _read_pickle(path: Path) -> Weights:

@@ -1,0 +1,62 @@
+"""Every shipped config runs for a few steps."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from trainer.config.load import load_arguments
+from trainer.tasks.run import run_task
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+SHORT = "--max_steps 2 --max_evaluate_steps 1 --num_threads 1"
+OFFLINE = {"quickstart": "", "mlm-lamb": "", "nanogpt-shakespeare": "--train_file builtin:python-docs"}
+ONLINE = {
+    "gpt2-small": "--train_file builtin:python-docs --max_seq_length 32 --per_device_train_batch_size 1 "
+    "--gradient_accumulation_steps 1",
+    "classify-banking77": "--train_file data/banking77/train.csv --eval_file data/banking77/test.csv",
+    "sft-lora": "--train_file data/gsm8k/test.jsonl --per_device_train_batch_size 1 --max_seq_length 96",
+}
+# This one trains nothing; test_figures.py runs it in full.
+EVALUATED = {"eval-sst2"}
+
+
+def run_briefly(name, flags, folder, capsys):
+    run_task(load_arguments(CONFIGS / f"{name}.yaml", [*f"{SHORT} {flags}".split(), "--output_dir", str(folder)]))
+    result = json.loads(capsys.readouterr().out)
+    assert result["step"] == 2 and math.isfinite(result["eval_loss"]) and (folder / "checkpoint-2").is_dir()
+
+
+def test_no_config_is_left_out():
+    assert {path.stem for path in CONFIGS.iterdir()} == {*OFFLINE, *ONLINE, *EVALUATED}
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_without_downloads(name, tmp_path, capsys):
+    run_briefly(name, OFFLINE[name], tmp_path, capsys)
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("name", ONLINE)
+def test_with_hub_models(name, tmp_path, capsys, shared, monkeypatch):
+    monkeypatch.chdir(shared)
+    run_briefly(name, ONLINE[name], tmp_path, capsys)
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("name", ["gpt3_pretrain", "llama_sft", "llama_lora"])
+def test_paddlenlps_own_configs_train_a_small_model(name, tmp_path, capsys, shared, monkeypatch):
+    from tests.trainer.tasks.tiny import saved_model, write
+
+    saved_model(tmp_path / "model", "causal_lm", "gpt" if "gpt" in name else "llama", max_seq_length=2048)
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    if "gpt" in name:
+        write(Path("data/text.txt"), "some text " * 3000)
+    else:
+        for part in ("train", "dev"):
+            write(Path(f"data/{part}.json"), [{"src": "a question", "tgt": "an answer"}] * 20)
+    flags = f"{SHORT} --model_name_or_path model --tokenizer_name_or_path model".split()
+    run_task(load_arguments(shared / f"paddlenlp-configs/{name}.json", flags))
+    assert json.loads(capsys.readouterr().out)["eval_loss"] < 6

@@ -1,0 +1,143 @@
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from checkpoint.tools.compare import compare
+from tests.trainer.tasks.tiny import SIZES, arguments, logits, saved_model, settings, write
+from trainer.errors import ConfigError
+from trainer.tasks import nlp
+from trainer.tasks.run import build_trainer, run_task
+from trainer.tasks.tokenizer_files import load_tokenizer
+
+# Each child is a process of its own, forked from one that has only done the slow import.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["paddlenlp.transformers", "paddlenlp.peft"])
+
+
+def train_and_list_steps(args, steps_file, die_at):
+    from trainer import Trainer
+
+    count_step = Trainer.count_step
+
+    def witness(trainer, *details):
+        count_step(trainer, *details)
+        with open(steps_file, "a") as steps:
+            print(trainer.state.global_step, file=steps)
+        if trainer.state.global_step == die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Trainer.count_step = witness
+    run_task(args)
+
+
+def in_new_process(*arguments):
+    process = PROCESSES.Process(target=train_and_list_steps, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "start", "changes"),
+    [
+        ("causal_lm", "gpt", "new", {}),
+        ("causal_lm", "llama", "new", {"gradient_accumulation_steps": 2}),
+        ("masked_lm", "bert", "new", {"optim": "lamb"}),
+        ("masked_lm", "ernie", "new", {}),
+        ("classification", "bert", "masked_lm", {"group_by_length": True}),
+        ("classification", "distilbert", "masked_lm", {"lora": True}),
+        ("sft", "gpt", "causal_lm", {}),
+        ("sft", "llama", "causal_lm", {"lora": True, "lora_dropout": 0.1, "recompute": True, "group_by_length": True}),
+    ],
+)
+def test_a_killed_run_ends_with_the_same_bits(tmp_path, task, kind, start, changes):
+    changes = changes | {"max_steps": 7, "save_steps": 3, "async_save": False, "eval_split": 0.1, "eval_steps": 2}
+    if start != "new":
+        saved_model(tmp_path / "base", start, kind)
+        changes["model_name_or_path"] = tmp_path / "base"
+    killed, steps = arguments(task, kind, output_dir=tmp_path / "killed", **changes), tmp_path / "steps"
+
+    assert in_new_process(arguments(task, kind, output_dir=tmp_path / "straight", **changes), os.devnull, None) == 0
+    assert in_new_process(killed, steps, 5) == -signal.SIGKILL
+    if start != "new" and not killed.lora:
+        shutil.rmtree(tmp_path / "base")
+    assert in_new_process(killed, steps, None) == 0
+
+    assert steps.read_text().split() == list("123454567")
+    assert compare(tmp_path / "straight/checkpoint-7", tmp_path / "killed/checkpoint-7") == []
+    assert any(each.kind == "tensor" for each in compare(*(tmp_path / f"killed/checkpoint-{n}" for n in (6, 7))))
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"), [("causal_lm", "gpt"), ("sft", "llama"), ("masked_lm", "ernie"), ("classification", "bert")]
+)
+def test_a_checkpoint_opens_with_from_pretrained_and_has_its_tokenizer(tmp_path, task, kind):
+    trainer = build_trainer(arguments(task, kind, output_dir=tmp_path))
+    trainer.train()
+    reopened = type(trainer.model).from_pretrained(str(tmp_path / "checkpoint-4"))
+    np.testing.assert_allclose(logits(reopened), logits(trainer.model), atol=1e-6)
+    assert load_tokenizer(tmp_path).encode("月") == list("月".encode())
+    assert nlp.transformers().AutoConfig.from_pretrained(str(tmp_path / "checkpoint-4")).model_type == kind
+    if task == "classification":
+        assert reopened.config.id2label == {0: "code", 1: "prose"}
+
+
+def test_a_run_reports_its_evaluation_and_a_sample_and_again_when_finished(tmp_path, capsys, messages):
+    args = arguments("causal_lm", output_dir=tmp_path, eval_split=0.01, max_steps=20)
+    results = []
+    for _ in range(2):
+        run_task(args)
+        out, err = capsys.readouterr()
+        results.append((json.loads(out)["eval_loss"], err.partition("Sample:\n")[2]))
+    assert results[0] == results[1]
+    assert results[0][0] < 4 and len(results[0][1]) > 100
+
+
+def test_a_scripts_trainer_has_real_weights_before_it_resumes(tmp_path):
+    args = arguments("causal_lm", output_dir=tmp_path)
+    build_trainer(args).train()
+    assert logits(build_trainer(args).model).std() > 0
+
+
+def test_other_rows_are_refused_on_resume(tmp_path):
+    rows = write(tmp_path / "a.csv", "text,label\na,x\nb,y\n")
+    args = arguments("classification", train_file=rows, output_dir=tmp_path / "run")
+    run_task(args)
+    write(rows, "text,label\na,y\nb,x\n")
+    with pytest.raises(ConfigError, match="allow_changes"):
+        run_task(args)
+
+
+def pdtrain(*words, python=()):
+    return subprocess.run([sys.executable, *python, "-m", "trainer", *map(str, words)], capture_output=True, text=True)
+
+
+def test_the_command_prints_only_its_own_lines(tmp_path):
+    config = write(tmp_path / "run.json", settings("causal_lm", "llama", output_dir=tmp_path / "run", eval_split=0.01))
+    done = pdtrain("run", config)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["step"] == 4
+    assert not [noise for noise in ("\x1b", "Warning", "INFO]", "site-packages") if noise in done.stderr], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"model_config": {"model_type": "gpt", **SIZES, "n_layers": 1}}, "model_config.n_layers"),
+        ({"train_file": "nowhere.txt"}, "train_file"),
+        ({"max_seq_length": 10**7}, "one sequence"),
+    ],
+)
+def test_a_mistake_exits_2_before_paddle_is_imported(tmp_path, changes, problem):
+    config = write(tmp_path / "run.json", settings("causal_lm", output_dir=tmp_path / "run", **changes))
+    done = pdtrain("run", config, python=["-X", "importtime"])
+    message = next(line for line in done.stderr.splitlines() if line.startswith("error"))
+    assert done.returncode == 2 and "run.json:1" in message and problem in message
+    assert " paddle\n" not in done.stderr and not (tmp_path / "run").exists()
