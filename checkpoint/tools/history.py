@@ -1,5 +1,6 @@
 """What a run has been through: its events, read as the lives of the processes that worked on it."""
 
+import itertools
 import logging
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ class Life:
     began: float
     first_step: int
     max_steps: int | None
-    # The last that is known of it. A killed process may have gone up to a second further.
+    # The last that is known of it. A killed process may have gone a little further.
     last_seen: float
     last_step: int
     training_seconds: float = 0.0
@@ -47,11 +48,7 @@ class Life:
             self.rollbacks.append((step, to_step))
             self.last_seen, self.last_step, self._went_back = when, to_step, when
 
-    def add_progress(self, progress: dict[str, Any]) -> None:
-        when = facts.number(progress, "time")
-        # An older one was left by an earlier process.
-        if when is None or when < self.began:
-            return
+    def add_progress(self, when: float, progress: dict[str, Any]) -> None:
         self.training_seconds = max(0.0, facts.number(progress, "training_seconds") or 0.0)
         self.seconds_per_step = facts.number(progress, "seconds_per_step")
         if not self.ending:
@@ -62,19 +59,37 @@ class Life:
 
 def lives_of(run: Run) -> list[Life]:
     lives: list[Life] = []
-    malformed = 0
+    malformed, run_id = 0, None
     for row in run.rows(EVENTS):
         event, when, step = facts.text(row, "event"), facts.number(row, "time"), facts.count(row, "step")
         if event is None or when is None or (event == "start" and step is None):
             malformed += 1
         elif event == "start" and step is not None:
-            if lives:
-                lives[-1].add_progress(facts.mapping(row, "previous"))
+            _credit(lives, facts.mapping(row, "previous"))
+            # Another run in the same folder, as after overwrite_output_dir. One that had saved nothing is no other.
+            earlier_run, run_id = run_id, facts.text(facts.mapping(row, "origin"), "run")
+            if earlier_run != run_id and any(life.saves or life.first_step for life in lives):
+                lives.clear()
             lives.append(Life(when, step, facts.count(row, "max_steps"), when, step))
+        elif event == "failed" and (not lives or lives[-1].ending):
+            # It failed before it could start, as on a full disk.
+            lives.append(Life(when, step or 0, lives[-1].max_steps if lives else None, when, step or 0))
+            lives[-1].add_event(event, when, row)
         elif lives:
             lives[-1].add_event(event, when, row)
     if malformed:
         logger.warning("%s/%s has malformed events, which are passed over: %d", run.where, EVENTS, malformed)
-    if lives:
-        lives[-1].add_progress(next(iter(run.rows(PROGRESS)), {}))
-    return lives
+    _credit(lives, next(iter(run.rows(PROGRESS)), {}))
+    # Starting a finished run again is no part of its history.
+    return lives[:1] + [
+        after
+        for before, after in itertools.pairwise(lives)
+        if not (before.ending == after.ending == "finished" and before.last_step == after.first_step == after.last_step)
+    ]
+
+
+def _credit(lives: list[Life], progress: dict[str, Any]) -> None:
+    """To the process that wrote it. Later ones may have ended before their first step."""
+    when = facts.number(progress, "time")
+    if when is not None and (life := next((life for life in reversed(lives) if life.began <= when), None)):
+        life.add_progress(when, progress)

@@ -47,7 +47,10 @@ def status_of(run: Run) -> Status:
     pace = next((life.seconds_per_step for life in reversed(lives) if life.seconds_per_step), None)
     # A stopped run goes on from its checkpoint.
     steps_left = (last.max_steps or 0) - (last.last_step if state == "running" else saved or 0)
-    training, wall = sum(life.training_seconds for life in lives), last.last_seen - lives[0].began
+    training = sum(life.training_seconds for life in lives)
+    # The pause before a finished run was extended is no loss.
+    pauses = sum(after.began - before.last_seen for before, after in handovers if before.ending == "finished")
+    wall = last.last_seen - lives[0].began - pauses
     return Status(
         run.where,
         state,

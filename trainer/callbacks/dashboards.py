@@ -3,7 +3,6 @@
 Their writers are not used. They buffer on a thread, which loses records to a kill, and cannot continue a file.
 """
 
-import math
 import struct
 import time
 from abc import ABC, abstractmethod
@@ -16,9 +15,6 @@ class Point(NamedTuple):
     tag: str
     step: int
     value: float
-
-    def is_same(self, other: "Point") -> bool:
-        return self == other or (self[:2] == other[:2] and math.isnan(self.value) and math.isnan(other.value))
 
 
 class Dashboard(ABC):

@@ -16,13 +16,16 @@ import numpy as np
 import xxhash
 
 from checkpoint.journal import METRICS, read_rows
+from checkpoint.lock import live_holder
 from checkpoint.manifest import is_count
 from trainer.callbacks.base import TrainerCallback
 from trainer.callbacks.dashboards import DASHBOARDS, Dashboard, Point
-from trainer.logs import logger
+from trainer.logs import logger, printable
 
 if TYPE_CHECKING:
     from trainer.arguments import TrainingArguments
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def reporters(args: "TrainingArguments") -> list[TrainerCallback]:
@@ -37,6 +40,7 @@ class Reporter(TrainerCallback):
         # Tells this run's files from those of another run that shares the folder.
         self._suffix = f".pdtrain-{xxhash.xxh32_hexdigest(os.fsencode(os.path.relpath(root, folder)))}.log"
         self._file: Path | None = None
+        self._has_begun = False
         self._last_steps: dict[str, int] = {}
         # The points in the file that the run has not reached again, and the offset at which each begins.
         self._ahead: collections.deque[tuple[Point, int]] = collections.deque()
@@ -51,8 +55,11 @@ class Reporter(TrainerCallback):
             self._drop_ahead()
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._file is not None:
-            with self._giving_up_on_error():
+        with self._giving_up_on_error():
+            # A caller's own loop has no on_train_begin. An evaluation beside another process's run must not write.
+            if not self._has_begun and (live_holder(self._root) or {}).get("pid") == os.getpid():
+                self._follow_metrics()
+            if self._file is not None:
                 self._add([{"step": state.global_step, **(kwargs.get("logs") or {})}])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -60,9 +67,10 @@ class Reporter(TrainerCallback):
             self._drop_ahead()
 
     def _follow_metrics(self) -> None:
+        self._has_begun = True
         self._last_steps.clear()
         self._ahead.clear()
-        files = self._own_files()
+        files = [path for path in self._own_files() if path.stat().st_size]
         content = files[-1].read_bytes() if files else b""
         points, end = self._dashboard.decode(content)
         if len(files) == 1 and 0 < end == len(content):
@@ -78,7 +86,7 @@ class Reporter(TrainerCallback):
             if point.step <= self._last_steps.get(point.tag, -1):
                 continue
             self._last_steps[point.tag] = point.step
-            if self._ahead and self._ahead[0][0].is_same(point):
+            if self._ahead and self._ahead[0][0] == point:
                 self._ahead.popleft()
             else:
                 self._drop_ahead()
@@ -99,9 +107,9 @@ class Reporter(TrainerCallback):
         self._folder.mkdir(parents=True, exist_ok=True)
         draft = self._folder / f".draft{self._suffix}"
         draft.write_bytes(content)
-        # The old file goes first: a kill in between loses nothing that metrics.jsonl cannot give back.
+        # Emptied, because an open dashboard stalls on a file that is gone. After a kill here, metrics.jsonl refills it.
         for path in old:
-            path.unlink()
+            os.truncate(path, 0)
         self._file = draft.rename(self._folder / f"{prefix}{stamp:010d}{self._suffix}")
 
     def _own_files(self) -> list[Path]:
@@ -120,10 +128,10 @@ def _points_of(row: Mapping[str, Any]) -> Iterator[Point]:
     if not is_count(row.get("step")):
         return
     for name, value in sorted(row.items()):
-        if name != "step" and isinstance(value, int | float | np.integer | np.floating):
+        value = value.tolist() if hasattr(value, "tolist") else value
+        # Both dashboards store float32. NaN and infinity are left out, as they are in metrics.jsonl.
+        if name not in ("step", "global_step") and isinstance(value, int | float) and abs(value) <= _LARGEST_FLOAT32:
             section, _, rest = name.partition("_")
             tag = f"{section}/{rest}" if section in ("eval", "test") and rest else f"train/{name}"
-            with np.errstate(over="ignore"):
-                # Both dashboards store float32, and VisualDL reads a percent sign as a slash.
-                point = Point(tag.replace("%", "pct"), row["step"], float(np.float32(value)))
-            yield point
+            # VisualDL reads a percent sign as a slash.
+            yield Point(printable(tag).replace("%", "pct"), row["step"], float(np.float32(value)))

@@ -67,3 +67,27 @@ def test_an_ending_stands_until_the_next_job_takes_the_lock(tmp_path, ending, fa
 def test_a_save_counts_when_progress_lags_behind_it(tmp_path):
     write_events(tmp_path, start(0, 0), (0.9, "save", {"step": 20}), start(5, 10, progress(0.1, 1, 0.1)))
     assert status(tmp_path).steps_redone == 10
+
+
+def test_starting_a_finished_run_again_changes_nothing(tmp_path):
+    write_events(tmp_path, start(0, 0), (200, "finished", {"step": 100}))
+    (tmp_path / "progress.json").write_text(json.dumps(progress(200, 100, 150)))
+    before = status(tmp_path)
+    write_events(tmp_path, start(9000, 100, progress(200, 100, 150)), (9001, "finished", {"step": 100}))
+    (tmp_path / "progress.json").write_text(json.dumps(progress(9001, 100, 0)))
+    assert status(tmp_path) == before
+
+
+@pytest.mark.parametrize(("saved", "restarts"), [(True, 0), (False, 1)])
+def test_an_overwritten_run_is_forgotten_but_a_kill_before_the_first_save_is_not(tmp_path, saved, restarts):
+    first, second = ((time, "start", {"step": 0, "origin": {"run": run}}) for time, run in ((0, "a"), (9, "b")))
+    write_events(tmp_path, first, *[(5, "save", {"step": 10})] * saved, second)
+    assert status(tmp_path).restarts == restarts
+
+
+def test_a_failure_before_the_start_leaves_the_last_process_as_it_was(tmp_path):
+    failure = {"step": 30, "error": "no space"}
+    write_events(tmp_path, start(0, 0), (100, "preempted", {"step": 30}), (500, "failed", failure))
+    (tmp_path / "progress.json").write_text(json.dumps(progress(100, 30, 60)))
+    found = status(tmp_path)
+    assert (found.state, found.detail, found.training_seconds, found.process_seconds) == ("failed", "no space", 60, 100)
