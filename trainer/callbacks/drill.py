@@ -1,9 +1,150 @@
-"""Under `pdtrain drill`, a run leaves a trace of every step."""
+"""Under `pdtrain drill`, a run leaves a trace of every step, and dies where it is told to."""
 
-from typing import Any
+import functools
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
 
+from checkpoint.journal import append_row, read_rows
+from trainer.callbacks import drill_probe
 from trainer.callbacks.base import TrainerCallback
+from trainer.config.drill import Orders, current_orders, is_users_folder, redirect_for_drill
+
+# A loop of the script's own is only resumed from its own saves, and is followed this far in search of one.
+MOST_STEPS_TO_A_SAVE = 1000
+_STEPS_PAST_A_SAVE = 4
 
 
 def drill_callbacks(trainer: Any) -> list[TrainerCallback]:
-    return []
+    if (orders := current_orders()) is None:
+        return []
+    redirect_for_drill(trainer.args)
+    _redirect_paths(trainer, orders)
+    return [Tracer(trainer, orders)]
+
+
+class Tracer(TrainerCallback):
+    """It wraps the update itself, which a loop of the script's own goes through too, and no callback can precede."""
+
+    # Of several Trainers in one script, the first that takes a step is drilled.
+    _drilled: "Tracer | None" = None
+
+    def __init__(self, trainer: Any, orders: Orders) -> None:
+        self._trainer, self._orders = trainer, orders
+        self._path = orders.trace_path(trainer.ranks.rank)
+        rows = read_rows(self._path)
+        self._start = 1 + sum(row["kind"] == "start" for row in rows)
+        self._done = {row["kind"] for row in rows}
+        self._origin: int | None = next((row["step"] - 1 for row in rows if row["kind"] == "step"), None)
+        self._first_save: int | None = next((row["step"] for row in rows if row["kind"] == "save"), None)
+        self._in_train = False
+        Path(orders.scratch, "trainer").touch()
+        trainer.save_checkpoint = self._noting_saves(trainer.save_checkpoint)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._trainer.updater.run = functools.partial(self._update, self._trainer.updater.run)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._in_train = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._in_train = False
+        if Tracer._drilled in (None, self):
+            self._end()
+
+    def _update(self, update: Callable[..., Any], batches: list[Any], *rest: Any) -> Any:
+        trainer, orders = self._trainer, self._orders
+        if Tracer._drilled is None:
+            Tracer._drilled = self
+            self._record("start", own_loop=not self._in_train)
+        if Tracer._drilled is not self:
+            return update(batches, *rest)
+        if self._origin is None:
+            self._origin = trainer.state.global_step
+        taken = trainer.state.global_step - self._origin
+        if taken >= self._steps_wanted():
+            self._end()
+        if taken == orders.kill_after and "SIGKILL" not in self._done:
+            trainer.session.saver.wait()
+            self._send(signal.SIGKILL)
+        if taken + 1 == orders.terminate_in and "SIGTERM" not in self._done:
+            self._send(signal.SIGTERM)
+        parts, clues = drill_probe.before_step(trainer, batches), drill_probe.clues(trainer)
+        outcome = update(batches, *rest)
+        parts |= drill_probe.after_step(trainer, outcome)
+        self._record("step", step=trainer.state.global_step + 1, parts=parts, clues=clues)
+        trainer.control.should_save |= taken + 1 == orders.save_after
+        return outcome
+
+    def _steps_wanted(self) -> int:
+        if self._in_train:
+            return self._orders.steps
+        if self._first_save is None:
+            return max(self._orders.steps, MOST_STEPS_TO_A_SAVE)
+        return max(self._orders.steps, self._first_save - (self._origin or 0) + _STEPS_PAST_A_SAVE)
+
+    def _noting_saves(self, save: Callable[..., Path]) -> Callable[..., Path]:
+        def save_and_note(*args: Any, **kwargs: Any) -> Path:
+            path = save(*args, **kwargs)
+            if Tracer._drilled is self and self._first_save is None and kwargs.get("include_optimizer_state", True):
+                self._first_save = self._trainer.state.global_step
+                self._record("save")
+            return path
+
+        return save_and_note
+
+    def _send(self, number: signal.Signals) -> None:
+        self._done.add(number.name)
+        self._record(number.name)
+        self._trainer.ranks.gather(None)
+        os.kill(os.getpid(), number)
+
+    def _end(self) -> NoReturn:
+        """Whatever the script does with a finished model, such as publishing it, must not be done with this one."""
+        self._trainer.session.saver.wait()
+        self._record("end")
+        self._trainer.ranks.gather(None)
+        os._exit(0)
+
+    def _record(self, kind: str, **facts: Any) -> None:
+        append_row(self._path, {"kind": kind, "start": self._start, "step": self._trainer.state.global_step, **facts})
+
+
+def _redirect_paths(trainer: Any, orders: Orders) -> None:
+    """Writes go to the scratch folder. Reads do too, unless they are of a checkpoint that belongs to another run."""
+
+    def to_read(path: str | os.PathLike) -> str | os.PathLike | None:
+        if orders.stand_in(path).exists():
+            return str(orders.stand_in(path))
+        return None if is_users_folder(path) else path
+
+    def to_write(path: str | os.PathLike) -> str:
+        return str(orders.stand_in(path))
+
+    def redirect(name: str, parameter: str, convert: Callable[[Any], Any]) -> None:
+        method = getattr(trainer, name)
+
+        def converted(value: Any) -> Any:
+            return convert(value) if value and isinstance(value, str | os.PathLike) else value
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # The script may have assigned these since the Trainer was made.
+            redirect_for_drill(trainer.args)
+            trainer.args.resume_from_checkpoint = converted_flag(trainer.args.resume_from_checkpoint)
+            given = args[0] if args else kwargs.get(parameter)
+            kwargs = {key: converted(value) if key == parameter else value for key, value in kwargs.items()}
+            result = method(*map(converted, args[:1]), *args[1:], **kwargs)
+            # A script that names a checkpoint counts on a step in return.
+            return 0 if name == "resume" and given and result is None else result
+
+        setattr(trainer, name, call)
+
+    def converted_flag(value: Any) -> Any:
+        return to_read(value) if isinstance(value, str) else value
+
+    redirect("train", "resume_from_checkpoint", to_read)
+    redirect("resume", "path", to_read)
+    redirect("save_checkpoint", "path", to_write)
+    redirect("save_model", "output_dir", to_write)

@@ -1,22 +1,69 @@
 """`pdtrain run`."""
 
+import os
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from trainer.errors import EXIT_PREEMPTED, ConfigError
+from trainer.runtime import stop
+
 commands = typer.Typer()
 
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
+MaxRestarts = Annotated[
+    int,
+    typer.Option("--max_restarts", "--max-restarts", min=0, help="Restart after a crash or a hang, at most so often."),
+]
+Processes = Annotated[int, typer.Option(min=1, help="Train on this many processes.")]
+
 
 @commands.command(context_settings=TAKES_OVERRIDES)
-def run(context: typer.Context, config: Annotated[Path, typer.Argument(help="A YAML or JSON file.")]) -> None:
+def run(
+    context: typer.Context,
+    config: Annotated[Path, typer.Argument(help="A YAML or JSON file.")],
+    max_restarts: MaxRestarts = 0,
+    nproc: Processes = 1,
+    nnodes: Annotated[int, typer.Option(min=1, help="Train on this many hosts.")] = 1,
+    node_rank: Annotated[int, typer.Option("--node_rank", "--node-rank", help="This host's number, from 0.")] = 0,
+    master: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A free port on host 0.")] = None,
+) -> None:
     """Start, resume or finish the run that CONFIG describes. --key value overrides any key."""
-    from trainer.config.load import load_arguments
+    with stop.leaving_on_signals():
+        from trainer.config.load import load_arguments
 
-    args = load_arguments(config, context.args)
+        args = load_arguments(config, context.args)
+        stop.grace_seconds()
+        if not max_restarts and (nproc, nnodes, node_rank) == (1, 1, 0):
+            from trainer.tasks.run import run_task
 
-    from trainer.tasks.run import run_task
+            run_task(args)
+            return
+        command = command_to_run(config, context.args)
+        if max_restarts:
+            from trainer.cli.supervisor import Supervisor
 
-    run_task(args)
+            place = {"nproc": nproc, "nnodes": nnodes, "node_rank": node_rank, "master": master}
+            command += [f"--{name}={value}" for name, value in place.items() if value is not None]
+            raise typer.Exit(Supervisor(command, Path(args.output_dir), max_restarts, args.max_runtime).run())
+
+        from trainer.cli.launch import launch
+
+    os.environ[stop.STARTED_VARIABLE] = repr(stop.command_start())
+    code = launch(command, nproc, nnodes, node_rank, master)
+    # These kill a rank only in its first instant, before it has anything to save.
+    raise typer.Exit(EXIT_PREEMPTED if code - 128 in (signal.SIGTERM, signal.SIGUSR1) else code)
+
+
+def command_to_run(config: Path, flags: list[str]) -> list[str]:
+    """`pdtrain run` as a new process."""
+    if not config.is_file():
+        raise ConfigError(f"{config} has to be read more than once, so it should be a file and not a pipe")
+    # With -m, a trainer.py or checkpoint.py of the user's in the working folder would be taken for ours.
+    home = str(Path(__file__).parents[2])
+    program = f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; from trainer.cli import main; main()"
+    return [sys.executable, "-c", program, "run", str(config), *flags]

@@ -1,7 +1,80 @@
-"""Under `pdtrain drill`, arguments point at a scratch folder."""
+"""Under `pdtrain drill`, arguments point at a scratch folder, and the user's own folders cannot be written to."""
 
+import dataclasses
+import errno
+import json
+import os
+import sys
+from pathlib import Path
 from typing import Any
+
+VARIABLE = "PDTRAIN_DRILL"
+# For each of Python's audit events that changes a file, how many of its first arguments are paths that it changes.
+_CHANGING = {"os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
+
+_protected: set[Path] = set()
+
+
+@dataclasses.dataclass
+class Orders:
+    """What the drill asks of the processes of one run. Steps count from the first that the run takes."""
+
+    scratch: str
+    steps: int
+    save_after: int | None = None
+    kill_after: int | None = None
+    terminate_in: int | None = None
+
+    def as_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+    def trace_path(self, rank: int) -> Path:
+        return Path(self.scratch, f"trace-{rank}.jsonl")
+
+    def stand_in(self, path: str | os.PathLike) -> Path:
+        """The scratch folder mirrors the whole file system, so that paths keep their relation to one another."""
+        real = Path(os.path.realpath(os.path.expanduser(path)))
+        return real if real.is_relative_to(self.scratch) else Path(self.scratch, "files", *real.parts[1:])
+
+
+def current_orders() -> Orders | None:
+    return Orders(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
 
 def redirect_for_drill(args: Any) -> None:
-    pass
+    if (orders := current_orders()) is None:
+        return
+    Path(orders.scratch, "contact").touch()
+    for name in ("output_dir", "logging_dir", "mirror_dir"):
+        if (path := getattr(args, name, None)) and "://" not in path:
+            _protect(Path(os.path.realpath(os.path.expanduser(path))), orders)
+            setattr(args, name, str(orders.stand_in(path)))
+    args.mirror_dir = args.max_runtime = None
+    args.report_to = []
+
+
+def is_users_folder(path: str | os.PathLike) -> bool:
+    real = Path(os.path.realpath(os.path.expanduser(path)))
+    return any(map(real.is_relative_to, _protected))
+
+
+def _protect(folder: Path, orders: Orders) -> None:
+    def refuse_changes(event: str, arguments: tuple) -> None:
+        count = _CHANGING.get(event, 0)
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            count = 1
+        # A name that is relative to an open folder belongs to an rmtree, which has been judged as a whole.
+        if event in ("os.remove", "os.rmdir") and arguments[1] != -1:
+            return
+        for path in (os.fsdecode(each) for each in arguments[:count] if not isinstance(each, int)):
+            real = Path(os.path.realpath(path))
+            is_ours = real.is_relative_to(orders.scratch)
+            if not is_ours and (
+                real.is_relative_to(folder) or event == "shutil.rmtree" and folder.is_relative_to(real)
+            ):
+                problem = "pdtrain drill keeps your run as it is; build this path from args.output_dir"
+                raise PermissionError(errno.EACCES, problem, path)
+
+    if folder not in _protected and not folder.is_relative_to(orders.scratch):
+        _protected.add(folder)
+        sys.addaudithook(refuse_changes)

@@ -1,0 +1,112 @@
+"""What `pdtrain drill` notes down at a step: the parts that decide the result, and clues to why one differs."""
+
+import collections
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+import xxhash
+
+from trainer.state import rng
+from trainer.state.memory import host_view, to_array
+from trainer.state.optimizer import flatten
+
+_LIBRARIES = {"trainer", "checkpoint", "paddle", "paddlenlp", "datasets", "numpy", *sys.stdlib_module_names}
+
+
+def before_step(trainer: Any, batches: list[Any]) -> dict[str, str]:
+    """Keys are `kind:name`, causes before their effects."""
+    run_state = trainer.session.run_state
+    with rng.preserved():
+        objects = {**run_state.registered.state_dict(), **run_state.callbacks.state_dict()}
+    return {
+        **_tensors(run_state, "before"),
+        "samples:": digest(batches),
+        **_random_streams("random before"),
+        **{f"object:{name}": digest(state) for name, state in objects.items()},
+    }
+
+
+def after_step(trainer: Any, outcome: Any) -> dict[str, str]:
+    return {
+        "learning rate:": repr(outcome.learning_rate),
+        **_random_streams("random after"),
+        "loss:": repr(outcome.loss),
+        **_tensors(trainer.session.run_state, "after"),
+    }
+
+
+def clues(trainer: Any) -> dict[str, str]:
+    """Numbers and generators that the script keeps in its own objects and globals. No verdict rests on them."""
+    script = {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("__")}
+    parts = [trainer, trainer.train_dataset, trainer.data_collator, trainer.criterion, trainer.lr_scheduler]
+    parts += [trainer.optimizer, *trainer.callback_handler.callbacks, *trainer.registered.values()]
+    parts += [*trainer.model.sublayers(include_self=True), *script.values()]
+    found = dict(_describe(script, ""))
+    seen: collections.Counter[str] = collections.Counter()
+    for part in {id(part): part for part in parts}.values():
+        kind = type(part)
+        if str(kind.__module__).partition(".")[0] not in _LIBRARIES and not isinstance(part, type):
+            seen[kind.__name__] += 1
+            name = kind.__name__ + (f"-{seen[kind.__name__]}" if seen[kind.__name__] > 1 else "")
+            found.update(_describe(getattr(part, "__dict__", {}), f"{name}."))
+    return found
+
+
+def digest(value: Any) -> str:
+    summed = xxhash.xxh3_64()
+    for piece in _pieces(value):
+        summed.update(piece)
+    return summed.hexdigest()
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    if isinstance(value, paddle.Tensor):
+        view = host_view(value)
+        value = to_array(value) if view is None else view
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
+        yield f"{value.dtype}{value.shape}".encode()
+        yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: repr(item[0])))
+    elif isinstance(value, set | frozenset):
+        yield from _pieces(sorted(value, key=repr))
+    elif isinstance(value, list | tuple | collections.deque):
+        yield b"[%d" % len(value)
+        for each in value:
+            yield from _pieces(each)
+    else:
+        # The repr of anything else may hold its address.
+        yield ascii(value if isinstance(value, int | float | str | bytes) else type(value).__name__).encode()
+
+
+def _tensors(run_state: Any, when: str) -> dict[str, str]:
+    groups = {"model": run_state.model.tensors(), "optimizer": flatten(run_state.optimizer.slots())}
+    if run_state.ema is not None:
+        groups["ema"] = run_state.ema.averages
+    return {
+        f"tensor {when}:{group}/{name}": digest(tensor)
+        for group, tensors in groups.items()
+        for name, tensor in tensors.items()
+    }
+
+
+def _random_streams(kind: str) -> dict[str, str]:
+    return {f"{kind}:{name}": digest(state) for name, state in rng.RandomState().state_dict().items()}
+
+
+def _describe(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, int | float | np.integer | np.floating):
+            yield prefix + name, str(value)
+        elif isinstance(value, np.random.Generator):
+            yield prefix + name, f"generator {digest(value.bit_generator.state)}"
+        elif isinstance(value, np.random.RandomState):
+            yield prefix + name, f"generator {digest(value.get_state())}"
+        elif type(value) is random.Random:
+            yield prefix + name, f"generator {digest(value.getstate())}"
+        elif isinstance(value, list | dict | set | collections.deque):
+            yield prefix + name, f"{len(value)} items"

@@ -1,0 +1,98 @@
+"""The runs of a drill: one straight, one with kills, and if they differ, another straight one."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from trainer.cli.drill_traces import Trace
+from trainer.cli.drill_verdict import Verdict, judge, unproved
+from trainer.cli.supervisor import describe_exit
+from trainer.config.drill import Orders
+from trainer.errors import EXIT_BAD_INPUT, ConfigError, TrainingError
+from trainer.logs import logger
+from trainer.runtime.process import die_with_parent
+
+# Runs the job once under these orders, with its output in this file, and returns its exit code.
+Start = Callable[[Orders, Path], int]
+_PATIENCE_SECONDS = 60
+_LOG_LINES = 25
+
+
+class Drill:
+    def __init__(self, start: Start, folder: Path, steps: int) -> None:
+        self._start, self._folder, self._steps = start, folder, steps
+
+    def run(self) -> Verdict:
+        straight = self._run("straight", "Running straight through.")
+        count = len(straight.steps)
+        if count < 2:
+            return unproved(f"the job took {'one step' if count else 'no step'}, which leaves nowhere to stop it")
+        if not straight.has_own_loop:
+            save = max(1, count // 4)
+            kills = {"save_after": save, "kill_after": min(save + 1, count - 1)}
+            kills |= {"terminate_in": max(save + 2, 2 * count // 3)} if count > 3 else {}
+        elif (saved := straight.steps_to_first_save) is not None and saved < count:
+            kills = {"kill_after": min(saved + 1, count - 1)}
+        else:
+            return unproved(
+                f"the script's own loop took {count:,} steps and never went on after a save_checkpoint(). "
+                "Have it save earlier for the drill"
+            )
+        killed = self._run("killed", "Running again, with kills.", **kills)
+        return judge(straight, killed, lambda: self._run("again", "They differ. Running straight once more."))
+
+    def _run(self, name: str, message: str, **kills: int) -> Trace:
+        """Start the job, and start it again after each kill that was ordered."""
+        logger.info(message)
+        orders = dataclasses.replace(Orders(str(self._folder / name), self._steps), **kills)
+        os.mkdir(orders.scratch)
+        kills_seen = 0
+        while True:
+            log = Path(orders.scratch, f"start-{kills_seen + 1}.log")
+            code, trace = self._start(orders, log), Trace.read(orders)
+            if trace.has_ended or len(trace.kills) == kills_seen:
+                break
+            kills_seen = len(trace.kills)
+            logger.info("  %s in step %d; starting the same command again.", *trace.kills[-1])
+        if code and not trace.has_ended:
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
+            what = f"The restart after {trace.kills[-1][0]}" if kills_seen else "The job"
+            kind = ConfigError if code == EXIT_BAD_INPUT and not kills_seen else TrainingError
+            raise kind(f"{what} {describe_exit(code)}, so no resume was proved. Its last output:\n{tail}")
+        if not Path(orders.scratch, "trainer").exists():
+            raise ConfigError(
+                "The command ended without ever making a trainer.Trainer, so there was nothing to drill. "
+                "It has to import Trainer from `trainer`, not from paddlenlp."
+            )
+        return trace
+
+
+def run_command(command: list[str], orders: Orders, log: Path) -> int:
+    # Inside a Slurm job, a drill's SIGTERM must not requeue it.
+    hidden = ("SLURM_JOB_END_TIME", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_ID")
+    environment = {name: value for name, value in os.environ.items() if name not in hidden} | orders.as_environment()
+    parent = os.getpid()
+    with log.open("wb") as output:
+        child = subprocess.Popen(
+            command,
+            env={**environment, "PYTHONUNBUFFERED": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: die_with_parent(parent),
+        )
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.wait(_PATIENCE_SECONDS)
+        if not Path(orders.scratch, "contact").exists():
+            logger.warning("The command has not used our TrainingArguments yet. Its output is in %s.", log)
+        return child.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()

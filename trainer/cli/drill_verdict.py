@@ -1,0 +1,177 @@
+"""What a drill's traces prove, in words."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from trainer.cli.drill_traces import Parting, Trace, side_by_side
+
+_MOST_NAMED = 4
+_KEEP_IT = (
+    "Give its owner state_dict and load_state_dict. "
+    "Unless that is a callback, dataset or collator, also pass it to trainer.register_state."
+)
+
+# For each kind of part: what to call it, why two fresh runs would differ in it, and why a resumed one would.
+_KINDS = {
+    "tensor before": (
+        "the tensor {name}, before the step",
+        "The model is built, or changed between steps, from an unseeded source. Call set_seed before building it.",
+        "Code outside the step changes this tensor from state that is not saved, or sets it again at every start.",
+    ),
+    "samples": (
+        "the samples",
+        "The data depends on an unseeded generator, the clock, or the order of a set or a folder listing.",
+        "The dataset, the collator or the script's loop keeps a position, counter or generator that is not saved.",
+    ),
+    "random before": (
+        "the random stream ({name}), before the step",
+        "Something reseeds this generator, or draws from it a varying number of times.",
+        "Something seeds this generator or draws from it after the resume, or draws by a counter that is not saved.",
+    ),
+    "object": (
+        "the state of {name}",
+        "It is fed from an unseeded source or the clock.",
+        "Its load_state_dict does not restore all of its state_dict, or it changes with something that is not saved.",
+    ),
+    "learning rate": (
+        "the learning rate",
+        "Something sets the rate from an unseeded source or the clock.",
+        "A callback, a scheduler or the script's loop sets the rate from state that is not saved.",
+    ),
+    "random after": (
+        "the random stream ({name}), within the step",
+        "The model or the loss reseeds this generator, or draws from it a varying number of times.",
+        "How much the model or the loss draws depends on state that is not saved.",
+    ),
+    "loss": (
+        "the loss, from the same weights and samples",
+        "The model or the loss uses an unseeded generator, or a GPU kernel that is not deterministic.",
+        "The model or the loss keeps a counter, a generator or a plain tensor that is not saved.",
+    ),
+    "tensor after": (
+        "the tensor {name}, from the same loss",
+        "The backward pass or the update uses an unseeded generator, or a GPU kernel that is not deterministic.",
+        "The optimizer, a gradient hook or a callback keeps state that is not saved.",
+    ),
+}
+
+
+@dataclass
+class Verdict:
+    is_exact: bool
+    lines: list[str]
+
+
+def unproved(why: str) -> Verdict:
+    return Verdict(False, [f"No resume was proved: {why}."])
+
+
+def judge(straight: Trace, killed: Trace, run_again: Callable[[], Trace]) -> Verdict:
+    """`run_again` gives a second straight run. Only a difference makes that worth its time."""
+    if not killed.kills:
+        return unproved("the second run ended before its first kill, so the job does not take the same steps twice")
+    if not killed.resumed_at:
+        return unproved("the restart took no step")
+    if min(killed.resumed_at) < straight.steps[0]:
+        advice = (
+            ". A loop of your own has to call trainer.resume() and go on from the step that it returns. "
+            "If it looks for a checkpoint first, it has to look in args.output_dir"
+        )
+        return unproved(f"after the kill the job started over{advice if straight.has_own_loop else ''}")
+    noise: set[str] = set()
+    unsteady: set[str] = set()
+    if _first_parting(straight, killed) or killed.steps != straight.steps:
+        again = run_again()
+        pairs = list(side_by_side(straight, again))
+        # A callback may save a clock's reading. That alone does not make a run differ.
+        noise = {name for pair in pairs for name in pair.differing("parts") if name.startswith("object:")}
+        unsteady = {name for pair in pairs for name in pair.differing("clues")}
+        if parting := _first_parting(straight, again, noise):
+            return _not_repeatable(parting, noise)
+        if again.steps != straight.steps:
+            return Verdict(False, [f"Not repeatable: two straight runs {_ends(straight, again)}."])
+        if parting := _first_parting(straight, killed, noise):
+            return _not_exact(parting, straight, killed, noise, unsteady)
+        if killed.steps != straight.steps:
+            cause = "Likely cause: what ends the run counts steps or patience in state that is not saved."
+            return Verdict(False, [f"Not exact: the straight and the resumed run {_ends(straight, killed)}.", cause])
+    return _exact(straight, killed, noise, unsteady)
+
+
+def _exact(straight: Trace, killed: Trace, noise: set[str], unsteady: set[str]) -> Verdict:
+    tensors = sum(name.startswith("tensor after:") for name in straight.rows("step")[0]["parts"])
+    lines = [
+        f"Exact: steps {straight.steps[0]} to {straight.steps[-1]} have the same samples, random streams, learning "
+        f"rate, loss and {tensors:,} tensors with and without kills.",
+        *(
+            f"  {name} in step {step}, resumed from step {resumed}"
+            for (name, step), resumed in zip(killed.kills, killed.resumed_at, strict=False)
+        ),
+    ]
+    if noise:
+        names = _listed([name.partition(":")[2] for name in sorted(noise)])
+        lines.append(f"Note: the saved state of {names} differs in every run, with no effect on these steps.")
+    # Any fraction may be a clock's reading.
+    last = list(side_by_side(straight, killed))[-1]
+    if lost := [name for name in _lost(last, straight, unsteady) if "." not in last.ours["clues"][name]]:
+        lines.append(f"Note: a resume does not restore {_listed(lost)}. That had no effect yet, and might have later.")
+    return Verdict(True, lines)
+
+
+def _not_repeatable(parting: Parting, noise: set[str]) -> Verdict:
+    kind, where = _locate(parting, noise, "in one", "in the other")
+    lines = ["Not repeatable: two straight runs differ, so no resume can be exact.", where]
+    lines.append(f"Likely cause: {_KINDS[kind][1]}")
+    clues = parting.ours["clues"]
+    if unseeded := [name for name in parting.differing("clues") if clues.get(name, "").startswith("generator")]:
+        lines.append(f"Unseeded: {_listed(unseeded)}")
+    return Verdict(False, lines)
+
+
+def _not_exact(parting: Parting, straight: Trace, killed: Trace, noise: set[str], unsteady: set[str]) -> Verdict:
+    kind, where = _locate(parting, noise, "straight", "resumed")
+    if (start := parting.theirs["start"]) == 1:
+        cause = "Likely cause: a callback's on_save or an object's state_dict changes the run, or it differs by chance."
+        return Verdict(False, ["Not exact: the run differs after a save, before any kill.", where, cause])
+    name, resumed = killed.kills[start - 2][0], killed.resumed_at[start - 2]
+    lines = [f"Not exact: the job is repeatable, but differs after {name} and a resume from step {resumed}.", where]
+    lines.append(f"Likely cause: {_KINDS[kind][2]}")
+    if lost := _lost(parting, straight, unsteady):
+        lines += [f"Not restored: {_listed([_with_values(name, parting) for name in lost])}", _KEEP_IT]
+    return Verdict(False, lines)
+
+
+def _first_parting(reference: Trace, other: Trace, ignored: Collection[str] = ()) -> Parting | None:
+    return next((pair for pair in side_by_side(reference, other) if pair.differing("parts", ignored)), None)
+
+
+def _locate(parting: Parting, noise: set[str], ours: str, theirs: str) -> tuple[str, str]:
+    first, *others = parting.differing("parts", noise)
+    kind, _, name = first.partition(":")
+    what = _KINDS[kind][0].format(name=name)
+    if kind in ("learning rate", "loss"):
+        what += f" ({parting.ours['parts'][first]} {ours}, {parting.theirs['parts'][first]} {theirs})"
+    elif more := sum(other.startswith(f"{kind}:") for other in others):
+        what += f", and {more:,} more"
+    rank = f" on rank {parting.rank}" if parting.rank else ""
+    return kind, f"First difference: step {parting.ours['step']}{rank}, {what}."
+
+
+def _lost(parting: Parting, straight: Trace, unsteady: set[str]) -> list[str]:
+    """Clues that move as the run goes, and differ after a resume. One that stands still is such as a starting step."""
+    rows = straight.rows("step", rank=parting.rank)
+    differing = (name for name in parting.differing("clues", unsteady) if name in parting.ours["clues"])
+    return [name for name in differing if len({row["clues"].get(name) for row in rows} - {None}) > 1]
+
+
+def _with_values(name: str, parting: Parting) -> str:
+    ours, theirs = parting.ours["clues"][name], parting.theirs["clues"].get(name, "missing")
+    return f"{name} (a generator)" if ours.startswith("generator") else f"{name} ({ours} straight, {theirs} resumed)"
+
+
+def _ends(one: Trace, other: Trace) -> str:
+    return f"end at steps {one.steps[-1]} and {max(other.steps, default=0)}"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
