@@ -10,6 +10,7 @@ import fsspec
 
 from checkpoint.mirror.backend import BLOCK, Advance, Backend
 from checkpoint.mirror.errors import BadMirror
+from checkpoint.mirror.private_draws import divert_draws
 from checkpoint.mirror.redaction import scrub, secrets_in_options
 
 
@@ -19,9 +20,11 @@ class FsspecBackend(Backend):
         self._address = url
         self._opened: tuple[Any, str] | None = None
         try:
-            fsspec.get_filesystem_class(url.rpartition("::")[2].partition("://")[0] or "file")
+            kind = fsspec.get_filesystem_class(url.rpartition("::")[2].partition("://")[0] or "file")
         except (ImportError, ValueError) as error:
             raise BadMirror(f"{self.url} cannot be opened: {scrub(str(error), self.secrets())}") from None
+        self._package = kind.__module__.partition(".")[0]
+        divert_draws(self._package)
 
     @property
     def store(self) -> Any:
@@ -84,6 +87,7 @@ class FsspecBackend(Backend):
         # Some stores connect when they are made, and one that is down must not fail a run that has a local checkpoint.
         if self._opened is None:
             self._opened = self.connect()
+            divert_draws(self._package)
         return self._opened
 
     def _prepared(self, key: str) -> str:

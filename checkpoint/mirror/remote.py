@@ -20,6 +20,7 @@ from checkpoint.mirror.backend import BLOCK, Backend
 from checkpoint.mirror.errors import MissingObject
 from checkpoint.mirror.folder_backend import FolderBackend
 from checkpoint.mirror.layout import JOB, RUN_FILES, SET_ASIDE, Job, Place
+from checkpoint.mirror.private_draws import draws_undone
 from checkpoint.mirror.redaction import redact
 from checkpoint.mirror.workers import Transfer, patiently, read_ahead
 
@@ -91,7 +92,7 @@ class RemoteCheckpoint:
         transfer = Transfer(self.url)
 
         def fetch_one(name: str) -> None:
-            fs.write_file(folder / name, lambda: self._verified_blocks(name, transfer))
+            fs.write_file(folder / name, lambda: _written_early(self._verified_blocks(name, transfer), folder / name))
 
         transfer.each(fetch_one, names, FILES_AT_ONCE, watch)
         for parent in parents - {folder}:
@@ -141,7 +142,8 @@ class Contents:
 
 class RemoteRun:
     def __init__(self, url: str | os.PathLike) -> None:
-        self.backend = _open_backend(os.fspath(url))
+        with draws_undone():
+            self.backend = _open_backend(os.fspath(url))
         self.url = self.backend.url
         self._known: dict[Place, RemoteCheckpoint] = {}
 
@@ -238,6 +240,16 @@ def staging_beside(target: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             fs.remove(staging)
+
+
+def _written_early(blocks: Iterable[bytes], path: Path) -> Iterator[bytes]:
+    """Send each block on to the disk while the next arrives, so that the sync at the end has little to wait for."""
+    with fs.opened(path, os.O_RDONLY) as descriptor:
+        offset = 0
+        for block in blocks:
+            yield block
+            os.posix_fadvise(descriptor, offset, len(block), os.POSIX_FADV_DONTNEED)
+            offset += len(block)
 
 
 def _open_backend(url: str) -> Backend:

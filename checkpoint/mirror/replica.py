@@ -40,7 +40,9 @@ class Replica:
         self._claim: Claim | None = None
         # The parent and sequence of each commit of this job.
         self._commits: list[tuple[int, int]] = []
-        self._passed: set[int] = set()
+        # Sequences. Nothing is uploaded twice, lest a store that loses or mangles files keep the thread busy.
+        self._uploaded: set[int] = set()
+        self._damaged: set[int] = set()
         self._not_before_step = 0
         self._interrupted: Place | None = None
         self._may_have_partials = True
@@ -75,7 +77,12 @@ class Replica:
             local = []
         elif local:
             self._not_before_step = 0
-        self.backlog = backlog = backlog_of(local, [each.manifest for each in whole], self._retention, self._passed)
+        if self._uploaded and claim.job not in contents.jobs:
+            logger.warning("%s has been emptied, so everything is uploaded again", self._remote.url)
+            self._uploaded.clear()
+            claim.arrived.clear()
+        passed = self._uploaded | self._damaged
+        self.backlog = backlog = backlog_of(local, [each.manifest for each in whole], self._retention, passed)
         # Taking turns, so that neither the newest nor the best waits for ever on a slow store.
         entry = backlog.next(lasting_first=self._last_was_newest and not self.newest_first)
         place = entry and self._place_for(entry, entry is backlog.newest, whole, claim)
@@ -136,7 +143,7 @@ class Replica:
             with pinned(entry) as folder:
                 url = claim.upload(entry, folder, place, upload.transfer)
         except DamagedCheckpoint as error:
-            self._passed.add(manifest.sequence)
+            self._damaged.add(manifest.sequence)
             if any(each.manifest == manifest for each in self._lister.scan().committed):
                 logger.warning("%s is damaged and is not mirrored: %s", entry.path.name, error)
             return
@@ -145,7 +152,7 @@ class Replica:
             raise
         finally:
             self.upload = None
-        self._passed.add(manifest.sequence)
+        self._uploaded.add(manifest.sequence)
         self._interrupted, self._last_was_newest = None, is_newest
         if is_newest:
             self.newest = manifest

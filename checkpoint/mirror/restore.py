@@ -60,9 +60,7 @@ class Restorer:
         """Mend a local checkpoint. Failing that, fetch the one to fall back to if only the mirror has it."""
         try:
             contents = self._scan(patient=True)
-            if mended := repair.mend(self.store, path, contents.committed, self.damaged):
-                logger.warning("%s was damaged, and is repaired from the mirror: %s", path.name, ", ".join(mended))
-                self.store.journal.record("repaired", name=path.name, files=mended, url=self.remote.url)
+            if self._mend(path, contents):
                 return True
             self._bring_fallback(path, contents)
         except (CheckpointError, OSError) as error:
@@ -79,6 +77,12 @@ class Restorer:
                 "mirror_dir for this run, or an empty output_dir to continue that one."
             )
         logger.warning("%s holds another run, which this one's first upload will set aside", self.remote.url)
+
+    def _mend(self, path: Path, contents: Contents) -> bool:
+        if mended := repair.mend(self.store, path, contents.committed, self.damaged):
+            logger.warning("%s was damaged, and is repaired from the mirror: %s", path.name, ", ".join(mended))
+            self.store.journal.record("repaired", name=path.name, files=mended, url=self.remote.url)
+        return bool(mended)
 
     def _restore(self, has_local: bool) -> None:
         for attempts_left in reversed(range(_LISTINGS_TRIED)):
@@ -108,6 +112,9 @@ class Restorer:
         return within(GLANCE_SECONDS, scan, self.remote.url)
 
     def _catch_up(self, contents: Contents, has_local: bool) -> None:
+        # One that has only lost its manifest need not be downloaded whole.
+        for path in self.store.scan().broken:
+            self._mend(path, contents)
         local = self.store.scan().committed
         for candidate in contents.committed:
             with self._noting_damage(candidate):

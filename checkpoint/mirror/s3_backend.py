@@ -19,6 +19,8 @@ _DELETES_AT_ONCE = 1000
 # The mirror retries by itself. Left alone, the two libraries' retries multiply to minutes on a dead store.
 _CLIENT = {"retries": {"total_max_attempts": 2, "mode": "standard"}, "max_pool_connections": 32}
 _S3FS_ATTEMPTS = 2
+# On a slow link, a part is still leaving the socket's buffer when the wait for its answer begins.
+_ANSWER_SECONDS = 60
 
 
 class S3Backend(FsspecBackend):
@@ -39,7 +41,7 @@ class S3Backend(FsspecBackend):
             options.update(key=unquote(self._login[0]), secret=unquote(self._login[1]))
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         store, root = super().connect(config_kwargs={**_CLIENT, **configured}, **options)
-        store.retries = _S3FS_ATTEMPTS
+        store.retries, store.read_timeout = _S3FS_ATTEMPTS, _ANSWER_SECONDS
         return store, root
 
     def secrets(self) -> Iterable[str]:

@@ -60,7 +60,7 @@ class Uploader:
             self._stop()
         newest, lacking = self._local_newest(), replica.backlog.lasting if replica.backlog else []
         if newest and newest != replica.newest:
-            logger.warning("%s Start the same command on this disk again to upload the rest.", self._lag(newest))
+            logger.warning("%s The rest is only in %s.", self._lag(newest), self._root)
         elif lacking:
             names = ", ".join(entry.path.name for entry in lacking)
             logger.warning("the mirror has the newest checkpoint, but still lacks %s", names)
@@ -86,8 +86,8 @@ class Uploader:
                     return
                 if deadline == math.inf and self._failures > len(RETRY_DELAYS):
                     return
-                if deadline == math.inf and now - self._active > workers.STALL_SECONDS / 2:
-                    self._problem = f"{self._url}: no answer in {workers.STALL_SECONDS / 2:g} s"
+                if deadline == math.inf and now - self._active > workers.STALL_SECONDS:
+                    self._problem = f"{self._url}: no answer in {workers.STALL_SECONDS:g} s"
                     return
                 self._thread.join(min(workers.POLL_SECONDS, deadline - now))
 

@@ -1,6 +1,9 @@
 """The Trainer's side of `mirror_dir`. For the leading process, while it holds the folder lock."""
 
+import atexit
 import functools
+import os
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +16,19 @@ from checkpoint.store import Store
 from trainer.arguments import TrainingArguments
 from trainer.errors import ConfigError
 from trainer.runtime.bars import progress_bar
+
+# A caller's own loop never says that it has ended, so the end of the process does.
+_unfinished: set["Mirroring"] = set()
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+def _finish_all() -> None:
+    for mirroring in list(_unfinished):
+        mirroring.finish(None)
+
+
+# By the time `atexit` runs, Python refuses the threads and the name lookups that an upload needs.
+getattr(threading, "_register_atexit", atexit.register)(_finish_all)
 
 
 class Mirroring:
@@ -50,6 +66,7 @@ class Mirroring:
         """Claim the mirror and upload what it lacks, all in the background."""
         if self._restorer and not self._uploader:
             self._uploader = self._new_uploader(self._began)
+            _unfinished.add(self)
 
     def committed(self) -> None:
         """There is a new checkpoint. This never waits for the mirror."""
@@ -59,5 +76,6 @@ class Mirroring:
     def finish(self, seconds: float | None) -> None:
         """Upload what is pending within `seconds` (None: for as long as it advances), then stop."""
         uploader, self._uploader = self._uploader, None
+        _unfinished.discard(self)
         if uploader:
             uploader.finish(seconds, progress_bar)
