@@ -9,21 +9,37 @@ from trainer.logs import silence_import_noise
 if TYPE_CHECKING:
     from trainer.arguments import TrainingArguments
     from trainer.callbacks import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
+    from trainer.callbacks.built_in import DefaultFlowCallback, PrinterCallback, ProgressCallback
     from trainer.config.parser import PdArgumentParser
+    from trainer.engine.named_schedule import get_scheduler
     from trainer.engine.results import EvalPrediction, PredictionOutput, TrainOutput
-    from trainer.interop.names import IntervalStrategy, get_last_checkpoint, get_scheduler, speed_metrics
+    from trainer.interop.names import (
+        EvalLoopOutput,
+        IntervalStrategy,
+        SchedulerType,
+        ShardingOption,
+        get_last_checkpoint,
+        speed_metrics,
+        strtobool,
+    )
     from trainer.state.rng import set_seed
     from trainer.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "ConfigError",
+    "DefaultFlowCallback",
     "EarlyStoppingCallback",
+    "EvalLoopOutput",
     "EvalPrediction",
     "IntervalStrategy",
     "PdArgumentParser",
     "PredictionOutput",
     "Preempted",
+    "PrinterCallback",
+    "ProgressCallback",
+    "SchedulerType",
+    "ShardingOption",
     "StateMismatch",
     "TrainOutput",
     "Trainer",
@@ -36,15 +52,26 @@ __all__ = [
     "get_scheduler",
     "set_seed",
     "speed_metrics",
+    "strtobool",
 ]
 
 # Imported on first use, so that commands which need no model start without Paddle.
 _HOMES = {
     "arguments": ["TrainingArguments"],
     "callbacks": ["EarlyStoppingCallback", "TrainerCallback", "TrainerControl", "TrainerState"],
+    "callbacks.built_in": ["DefaultFlowCallback", "PrinterCallback", "ProgressCallback"],
     "config.parser": ["PdArgumentParser"],
+    "engine.named_schedule": ["get_scheduler"],
     "engine.results": ["EvalPrediction", "PredictionOutput", "TrainOutput"],
-    "interop.names": ["IntervalStrategy", "get_last_checkpoint", "get_scheduler", "speed_metrics"],
+    "interop.names": [
+        "EvalLoopOutput",
+        "IntervalStrategy",
+        "SchedulerType",
+        "ShardingOption",
+        "get_last_checkpoint",
+        "speed_metrics",
+        "strtobool",
+    ],
     "state.rng": ["set_seed"],
     "trainer": ["Trainer"],
 }

@@ -1,6 +1,7 @@
 """The Trainer: what users call and override. The loop is in `engine.loop`, and the wiring in `engine.session`."""
 
 import functools
+import inspect
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -119,6 +120,7 @@ class Trainer(PaddleNLPMethods):
             raise ConfigError("train() needs a train_dataset; with a loop of your own, call train_step")
         if self.args.evaluation_strategy != "no" and self.eval_dataset is None:
             raise BadKey("evaluation_strategy", "needs data to evaluate on (eval_dataset, eval_file or eval_split)")
+        self.check_overrides()
         began = time.monotonic()
         self._loop = Loop(self, self.session, ignore_keys_for_eval)
         try:
@@ -156,6 +158,7 @@ class Trainer(PaddleNLPMethods):
 
     def log(self, logs: Mapping[str, Any], **kwargs: Any) -> None:
         """Add a row to metrics.jsonl and show it."""
+        logs = {name: value for name, value in logs.items() if name != "global_step"}
         row = {"step": self.state.global_step, **logs}
         if self.state.epoch is not None:
             row.setdefault("epoch", round(self.state.epoch, 4))
@@ -303,7 +306,8 @@ class Trainer(PaddleNLPMethods):
     def training_step(self, model: paddle.nn.Layer, inputs: Any, step_control: int = 0) -> paddle.Tensor:
         """Forward and backward on one micro-batch. Returns its share of the step's loss."""
         model.train()
-        with self.precision.autocast():
+        inputs = self._prepare_inputs(inputs)
+        with self.autocast_smart_context_manager():
             loss = self.compute_loss(model, inputs)
         return self.updater.backward(forward.mean_loss(loss))
 
@@ -311,9 +315,10 @@ class Trainer(PaddleNLPMethods):
         self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Sequence[str] | None = None
     ) -> tuple[Any, Any, Any]:
         """The loss, logits and labels of one batch. Each may be None."""
+        inputs = self._prepare_inputs(inputs)
         labels = self.labels.split(inputs)[1]
         has_own_loss = type(self).compute_loss is not Trainer.compute_loss
-        with paddle.no_grad(), self.precision.autocast():
+        with paddle.no_grad(), self.autocast_smart_context_manager():
             if prediction_loss_only and (labels is not None or has_own_loss):
                 return self.compute_loss(model, inputs), None, None
             if labels is not None:
@@ -332,14 +337,15 @@ class Trainer(PaddleNLPMethods):
         return loss, forward.find_logits(outputs, holds_loss, ignore_keys or ()), labels
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
-        if self.optimizer is not None:
+        if is_given := self.optimizer is not None:
             self.lr_scheduler = self.lr_scheduler or own_scheduler(self.optimizer)
             if self.args.max_grad_norm > 0 and not clips_gradients(self.optimizer):
                 logger.info("max_grad_norm does not apply to your own optimizer; give that a grad_clip.")
-            return
         # An override may return what it makes, or assign it.
-        self.lr_scheduler = self.create_scheduler(num_training_steps) or self.lr_scheduler
-        self.optimizer = self.create_optimizer(self.lr_scheduler) or self.optimizer
+        if not is_given or self.is_overridden("create_scheduler"):
+            self.lr_scheduler = self.create_scheduler(num_training_steps) or self.lr_scheduler
+        arguments = [self.lr_scheduler] if inspect.signature(self.create_optimizer).parameters else []
+        self.optimizer = self.create_optimizer(*arguments) or self.optimizer
 
     def create_scheduler(self, num_training_steps: int) -> Any:
         if self.lr_scheduler is None:
@@ -349,7 +355,10 @@ class Trainer(PaddleNLPMethods):
     def create_optimizer(self, lr_scheduler: Any = None) -> Any:
         if self.optimizer is None:
             rate = lr_scheduler or self.lr_scheduler or self.args.learning_rate
-            self.optimizer = self.built_optimizer = build_optimizer(self.args, self.model_state.parameters(), rate)
+            groups = self.optimizer_grouped_parameters
+            self.optimizer = build_optimizer(self.args, self.model_state.parameters(), rate, groups)
+            # The arguments alone do not describe one with groups.
+            self.built_optimizer = None if groups else self.optimizer
         return self.optimizer
 
     # Callbacks.
@@ -388,7 +397,7 @@ class Trainer(PaddleNLPMethods):
 
     def _event_context(self) -> dict[str, Any]:
         parts = {"model": self.model, "tokenizer": self.tokenizer, "optimizer": self.optimizer}
-        return {**parts, "lr_scheduler": self.lr_scheduler, "train_dataloader": None, "eval_dataloader": None}
+        return {**parts, "lr_scheduler": self.lr_scheduler, **self.event_dataloaders()}
 
     def _open_folder_for_own_loop(self) -> None:
         """A loop of the caller's holds the run folder from its first write until the process ends."""
@@ -398,6 +407,7 @@ class Trainer(PaddleNLPMethods):
     def _run_pass(
         self, dataset: Any, prefix: str, keep: bool, ignore_keys: list[str] | None, most_batches: int = -1
     ) -> PredictionOutput:
+        self._last_evaluated = dataset
         return evaluation.run_pass(
             self,
             self.usable_columns(dataset),

@@ -6,7 +6,10 @@ from typing import Any
 
 from trainer.arguments import TrainingArguments
 from trainer.callbacks.base import TrainerControl, TrainerState
+from trainer.callbacks.built_in import INSTEAD_OF_REMOVING
 from trainer.callbacks.early_stopping import EarlyStoppingCallback
+from trainer.logs import logger
+from trainer.state import rng
 from trainer.state.objects import is_stateful
 
 
@@ -38,7 +41,20 @@ class CallbackHandler:
             if each is callback or (isinstance(callback, type) and isinstance(each, callback)):
                 self.callbacks.remove(each)
                 return each
+        if way_out := INSTEAD_OF_REMOVING.get(getattr(callback, "__name__", "")):
+            logger.warning("The work of %s is built in, and cannot be removed; %s.", callback.__name__, way_out)
         return None
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float]) -> TrainerControl:
+        """This and `on_log` are how a subclass written for PaddleNLP raises the event."""
+        with rng.preserved():
+            self.fire("on_evaluate", metrics=metrics)
+        return self.control
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> TrainerControl:
+        with rng.preserved():
+            self.fire("on_log", logs=logs, **kwargs)
+        return self.control
 
     def has(self, signature: str) -> bool:
         """Whether a callback of this class was added with these settings."""

@@ -3,10 +3,12 @@
 import dataclasses
 import enum
 import re
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainer.config import paddlenlp_table
+from trainer.config.paddlenlp_members import PaddleNLPMembers
 from trainer.config.schema import BadKey, Positive, coerce, declared_types
 from trainer.errors import ConfigError
 from trainer.logs import logger
@@ -60,7 +62,7 @@ else:
 
 # fmt: off
 @dataclass(kw_only=True)
-class PaddleNLPKeys(_TabledKeys):
+class PaddleNLPKeys(_TabledKeys, PaddleNLPMembers):
     input_dir: str | None = _honoured(
         None, "`train_file`, unless that is set. Implies `task: causal_lm`.")
     dataset_name_or_path: str | None = _honoured(
@@ -129,6 +131,10 @@ def _honour(args: Any, given: dict[str, Any]) -> None:
             setattr(args, target, given[alias])
     if "local_rank" in given and args.world_size > 1:
         args.local_rank = args.local_process_index
+    # Scripts that count on PaddleNLP's default go on to call paddle.set_device(args.device), which knows no "auto".
+    paddle = sys.modules.get("paddle")
+    if args.device == "auto" and paddle and paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
+        args.device = "cpu" if args.no_cuda else "gpu"
 
 
 def _held_out_share(split: str) -> float:

@@ -116,7 +116,7 @@ class Loop:
         if control.should_log and state.steps_since_log:
             row = {"loss": state.loss_since_log / state.steps_since_log, "learning_rate": state.last_learning_rate}
             state.loss_since_log, state.steps_since_log = 0.0, 0
-            self.trainer.log({**row, **self.feed.skipped_so_far()})
+            self.trainer.log({**row, "global_step": state.global_step, **self.feed.skipped_so_far()})
         control.should_log = False
         if control.should_evaluate and self._evaluated_step != state.global_step:
             self._may_interrupt = True
@@ -243,6 +243,7 @@ class Loop:
         else:
             self.events.fire("on_train_begin")
         self.control.should_training_stop |= is_finished
+        session.run_state.check_savable()
         # A rollback needs somewhere to go.
         self.control.should_save |= (
             bool(self.args.max_rollbacks) and not state.global_step and not self.saver.is_current

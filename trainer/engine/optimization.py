@@ -40,12 +40,15 @@ class Schedule(paddle.optimizer.lr.LRScheduler):
         return self.floor + (self.base_lr - self.floor) * share
 
 
-def build_optimizer(args: TrainingArguments, parameters: dict[str, paddle.Tensor], rate: Any) -> Any:
+def build_optimizer(
+    args: TrainingArguments, parameters: dict[str, paddle.Tensor], rate: Any, groups: list[Any] | None = None
+) -> Any:
+    """With `groups`, only their parameters are trained, and no name is exempt from decay."""
     _make_names_unique(list(parameters.values()))
-    decayed = {each.name for name, each in parameters.items() if "bias" not in name and "norm" not in name}
+    decayed = {each.name for name, each in parameters.items() if groups or not ("bias" in name or "norm" in name)}
     common = {
         "learning_rate": rate,
-        "parameters": list(parameters.values()),
+        "parameters": groups or list(parameters.values()),
         "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None,
         "multi_precision": any(each.dtype in (paddle.float16, paddle.bfloat16) for each in parameters.values()),
     }

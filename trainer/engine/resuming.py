@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from checkpoint.commit import together
-from checkpoint.errors import NotACheckpoint
+from checkpoint.errors import DamagedCheckpoint, NotACheckpoint
 from checkpoint.listing import Lister, is_paddlenlp_checkpoint
 from checkpoint.reader import Checkpoint
 from trainer.arguments import TrainingArguments
@@ -85,10 +85,14 @@ class Resumer:
         changes = {**settings.differences(recorded, now), **self._other_changes(checkpoint, state)}
         thawed = set(recorded.get("frozen_weights", ())) - set(now["frozen_weights"])
         plan = session.run_state.plan(state, strict=True, new_parameters=thawed)
+        if plan.problems and changes.keys() & {"optim", "optimizer"}:
+            settings.check_changes(changes, self._args.allow_changes, source)
+            logger.warning("The saved slots are another optimizer's, so this one starts with fresh ones.")
+            del state["optimizer"], state["optimizer_extras"]
+            plan = session.run_state.plan(state, strict=True)
         self._check_base_model(plan, changes)
-        # A tensor that does not fit says more than the setting behind it, unless that setting is the optimizer.
-        if not changes.keys() & {"optim", "optimizer"}:
-            plan.raise_problems(source)
+        # A tensor that does not fit says more than the setting behind it.
+        plan.raise_problems(source)
         settings.check_changes(changes, self._args.allow_changes, source)
         session.run_state.load(state, plan, source)
         if changes and session.scheduler_state is not None:
@@ -107,6 +111,8 @@ class Resumer:
 
     def _go_on(self, newest: str | None) -> None:
         """From memory if the caller chose it and it is ahead of the folder, else from the folder."""
+        if self._memory_is_chosen and newest is None and "adopted" in self.origin:
+            return
         if self._memory_is_chosen and newest is not None:
             manifest = Checkpoint(self._folder.root / newest).manifest
             is_that_one = self._session.saver.is_current and manifest.sequence == self._folder.store.parent
@@ -130,12 +136,34 @@ class Resumer:
         self.origin = self._new_origin()
 
     def _load_newest(self) -> bool:
-        if (checkpoint := self._folder.newest_sound()) is not None:
+        theirs = self._folder.paddlenlp_checkpoints()
+        try:
+            checkpoint = self._folder.newest_sound()
+        except DamagedCheckpoint:
+            if not self._fall_back_to_paddlenlp(theirs):
+                raise
+            return True
+        if checkpoint is not None:
             self.load(checkpoint)
-        elif (theirs := adopting.newest_whole(self._folder.paddlenlp_checkpoints())) is not None:
-            self._adopt(theirs)
+            adopting.mention_later(theirs, checkpoint.step)
+        elif (whole := adopting.newest_whole(theirs)) is not None:
+            self._adopt(whole)
         else:
             return False
+        return True
+
+    def _fall_back_to_paddlenlp(self, theirs: list[Path]) -> bool:
+        """Nothing else is sound: our first saves are damaged, or PaddleNLP was killed before it wrote a file."""
+        origin = self._folder.newest_origin()[1]
+        # Once a run of ours has begun here, only the checkpoint that it began from is its past.
+        whole = adopting.newest_whole([path for path in theirs if not origin or path.name == origin.get("adopted")])
+        if whole is None:
+            return False
+        logger.warning("Every checkpoint that is not PaddleNLP's is half-written or damaged, and is skipped.")
+        self._adopt(whole)
+        self.origin.update(origin)
+        if self._folder.is_open:
+            self._folder.leave_behind()
         return True
 
     def _load_path(self, path: Path) -> None:
@@ -151,13 +179,17 @@ class Resumer:
 
     def _adopt(self, path: Path) -> None:
         run_state = self._session.run_state
-        state = adopting.read_paddlenlp_state(path, self._session)
+        state, lost = adopting.read_paddlenlp_state(path, self._session)
         run_state.load(state, run_state.plan(state, strict=True), str(path))
         logger.info("Resuming from PaddleNLP's %s at step %d.", path, self._session.state.global_step)
+        logger.warning("Not carried over from it:%s", "".join(f"\n  {each}" for each in lost))
         self._folder.record("resume", step=self._session.state.global_step, name=self._label(path))
+        self.origin = {**self._new_origin(), "adopted": self._label(path)}
+        self.resumed_step = self._session.state.global_step
         self._folder.store.parent = 0
         self.memory_was_chosen()
-        self._session.state_was_loaded(is_in_folder=False)
+        # A save of this same step would only take its place.
+        self._session.state_was_loaded(is_in_folder=self._folder.holds(path))
 
     def _other_changes(self, checkpoint: Checkpoint, state: dict[str, Any]) -> dict[str, str]:
         changes = {}

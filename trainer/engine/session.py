@@ -17,7 +17,7 @@ from trainer.config.schema import BadKey, OnResume
 from trainer.data.feed import Feed
 from trainer.data.fingerprint import fingerprint
 from trainer.data.steps import Batching, MapReader, step_reader
-from trainer.engine import settings
+from trainer.engine import adopting, settings
 from trainer.engine.folder import RunFolder
 from trainer.engine.optimization import Schedule
 from trainer.engine.resuming import Resumer
@@ -103,21 +103,25 @@ class Session:
         step = self.state.best_step
         if step is None or step == self.state.global_step:
             return
-        try:
-            checkpoint = self.folder.newest_sound(at_most_step=step)
-        except CheckpointError:
-            checkpoint = None
-        if checkpoint is None or checkpoint.step != step:
+        if (weights := self._weights_of_step(step)) is None:
             logger.error("The best checkpoint, of step %d, is gone or damaged. The model keeps its last weights.", step)
             return
-        weights: dict[str, Any] = {
-            group: checkpoint.tensors(group) for group in ("model", "ema") if group in checkpoint.manifest.groups
-        }
-        self.run_state.load(weights, self.run_state.plan(weights, strict=True), str(checkpoint.path))
+        self.run_state.load(weights, self.run_state.plan(weights, strict=True), f"checkpoint-{step}")
         logger.info("Loaded the best model, of step %d (%s %.5g).", step, self.state.best_by, self.state.best_metric)
         # These are no longer the weights of the run's last step.
         self.resumer.memory_was_chosen(False)
         self.saver.is_current = self.folder.metrics.is_open = False
+
+    def _weights_of_step(self, step: int) -> dict[str, Any] | None:
+        try:
+            if (theirs := self.folder.root / f"checkpoint-{step}") in self.folder.paddlenlp_checkpoints():
+                return adopting.read_paddlenlp_weights(theirs, self)
+            checkpoint = self.folder.newest_sound(at_most_step=step)
+        except (CheckpointError, ConfigError):
+            return None
+        if checkpoint is None or checkpoint.step != step:
+            return None
+        return {group: checkpoint.tensors(group) for group in ("model", "ema") if group in checkpoint.manifest.groups}
 
     def _prepare_data(self, trainer: "Trainer") -> None:
         args, dataset = self.args, trainer.usable_columns(trainer.train_dataset)
@@ -194,7 +198,7 @@ class Session:
             "optimizer": None if trainer.optimizer is trainer.built_optimizer else dict(optimizer.settings()),
             "lr_scheduler": None,
         }
-        if isinstance(scheduler, Schedule):
+        if type(scheduler) is Schedule:
             by_ratio = scheduler.warmup if not self.args.warmup_steps else 0
             found["max_steps"] = (
                 {"decay ends at": scheduler.horizon, "warmup": by_ratio} if self.state.max_steps else None
@@ -214,8 +218,9 @@ class Session:
             best_step=self.state.best_step if args.metric_for_best_model else None,
             safe_step=self.spike_watch.safe_step(step) if args.max_rollbacks else None,
             info={
-                "options": settings.keys_of(args, OnResume.FREE, OnResume.DERIVED),
+                "options": settings.keys_of(args, *settings.RECORDED),
                 "environment": self.environment(),
+                "base_model": self._settings["base_model"],
                 "origin": dict(self.resumer.origin),
                 "metrics": settings.as_json(self.evaluation[1]) if self.evaluation[0] == step else {},
                 "metric_name": best.metric_name(args) if args.metric_for_best_model else None,

@@ -1,5 +1,7 @@
 """One update: forward and backward over the micro-batches, agreement among the ranks, and the optimizer's step."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ import paddle
 
 from trainer.callbacks.divergence import Diverged
 from trainer.data.collate import to_tensors
+from trainer.data.labels import is_mean_over_all_positions
+from trainer.logs import logger
 from trainer.runtime.ranks import Tally, Votes
 from trainer.state.scaler import found_overflow
 from trainer.state.scheduler import steps_by_itself
@@ -31,9 +35,13 @@ class Updater:
         self._trainer = trainer
         # The share of the step's labelled items that the micro-batch in hand has.
         self.weight = 1.0
-        self.in_progress = False
+        self.in_progress = self._has_run_backward = False
+        self._share_of_positions, self._by_positions = 1.0, False
 
     def backward(self, loss: paddle.Tensor) -> paddle.Tensor:
+        self._has_run_backward = True
+        if is_mean_over_all_positions(loss):
+            self.weight, self._by_positions = self._share_of_positions, True
         weighted = loss if self.weight == 1 else loss * self.weight
         scaler = self._trainer.scaler
         (weighted if scaler is None else scaler.scale(weighted)).backward()
@@ -58,7 +66,8 @@ class Updater:
     def _accumulate(self, batches: list[Any]) -> tuple[float, int]:
         trainer = self._trainer
         counts = [trainer.count_items(batch) for batch in batches]
-        losses = []
+        positions = [trainer.labels.count_positions(batch) for batch in batches]
+        losses, self._by_positions = [], False
         with trainer.ranks.local_gradients():
             for number, (batch, count) in enumerate(zip(batches, counts, strict=True)):
                 if number:
@@ -67,9 +76,26 @@ class Updater:
                 trainer.callback_handler.fire("on_load_data_end", inputs=inputs)
                 # The mean over no items would be NaN.
                 if count:
-                    self.weight = count / sum(counts)
-                    losses.append(trainer.training_step(trainer.model_wrapped, inputs))
-        return sum(map(float, losses)), sum(counts)
+                    self.weight, self._share_of_positions = count / sum(counts), positions[number] / sum(positions)
+                    losses.append(self._training_step(inputs, number))
+        return sum(map(float, losses)), sum(positions if self._by_positions else counts)
+
+    def _training_step(self, inputs: Any, number: int) -> paddle.Tensor:
+        trainer, self._has_run_backward = self._trainer, False
+        extra = {"step_control": number} if self._takes_step_control else {}
+        loss = trainer.training_step(trainer.model_wrapped, inputs, **extra)
+        if not self._has_run_backward and trainer.args.gradient_accumulation_steps > 1:
+            trainer.say_once(
+                logger.warning,
+                "training_step runs its own backward pass, so micro-batches are not weighted by their labels: another "
+                "split of the batch gives another gradient, and a short last step of an epoch a smaller one. Resuming "
+                "stays exact. To keep the weights, end it with `return self.updater.backward(undivided_loss)`.",
+            )
+        return loss
+
+    @functools.cached_property
+    def _takes_step_control(self) -> bool:
+        return "step_control" in inspect.signature(self._trainer.training_step).parameters
 
     def _apply(self, state: "RunState", has_gradients: bool) -> None:
         trainer, scaler = self._trainer, self._trainer.scaler

@@ -28,6 +28,20 @@ class SchedulerState:
         if "state_dict" in state:
             load_into(self._scheduler, state["state_dict"])
 
+    def state_from_paddles(self, saved: Mapping[str, Any], most_steps: int) -> dict[str, Any]:
+        """Our form of a scheduler's own `state_dict()`. That leaves things out, so the steps are taken again."""
+        before = self.state_dict()
+        try:
+            self._attributes.load_state_dict({})
+            if has_own_state_dict(self._scheduler) or not steps_by_itself(self._scheduler):
+                load_into(self._scheduler, saved)
+            else:
+                for _ in range(min(most_steps, saved["last_epoch"] - self._scheduler.last_epoch)):
+                    self._scheduler.step()
+            return self.state_dict()
+        finally:
+            self.load_state_dict(before)
+
     def recompute_rate(self) -> None:
         """After an allowed change of settings, the saved rate is that of the old schedule."""
         if isinstance(self._scheduler, paddle.optimizer.lr.LRScheduler) and steps_by_itself(self._scheduler):

@@ -1,0 +1,56 @@
+"""Methods and derived values of PaddleNLP's `TrainingArguments` that scripts use."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+class PaddleNLPMembers:
+    # Ranks are data-parallel: each has the whole model and reads the data.
+    use_hybrid_parallel = False
+    should_load_dataset = True
+    pipeline_parallel_rank = sharding_parallel_rank = 0
+    weight_name_suffix = optimizer_name_suffix = None
+
+    @property
+    def data_parallel_degree(self: Any) -> int:
+        return self.world_size
+
+    @property
+    def data_parallel_rank(self: Any) -> int:
+        return self.process_index
+
+    logical_process_index = data_parallel_rank
+
+    @property
+    def should_save_model_state(self: Any) -> bool:
+        return self.should_save
+
+    @property
+    def current_device(self) -> str:
+        import paddle
+
+        return paddle.get_device()
+
+    def to_sanitized_dict(self: Any) -> dict[str, Any]:
+        """`to_dict` with only the types that dashboards take."""
+        values = {**self.to_dict(), "train_batch_size": self.train_batch_size, "eval_batch_size": self.eval_batch_size}
+        return {name: value if isinstance(value, int | float | str) else str(value) for name, value in values.items()}
+
+    @contextlib.contextmanager
+    def main_process_first(self: Any, local: bool = True, desc: str = "work") -> Iterator[None]:
+        """The other ranks enter once the first, of each host or of all, has left."""
+        if self.world_size == 1:
+            yield
+            return
+        from trainer.runtime.device import select_device
+        from trainer.runtime.ranks import join_ranks
+
+        select_device(self)
+        ranks = join_ranks(self)
+        is_first = (self.local_process_index if local else self.process_index) == 0
+        if not is_first:
+            ranks.gather(None)
+        yield
+        if is_first:
+            ranks.gather(None)
