@@ -16,6 +16,7 @@ from trainer.interop.position import find_position
 from trainer.interop.tensors import TheirTensors
 from trainer.logs import logger
 from trainer.runtime.device import on_gpu
+from trainer.state import rng
 
 if TYPE_CHECKING:
     from trainer.engine.session import Session
@@ -189,11 +190,11 @@ class _Adoption:
         ranks = self._session.ranks
         try:
             saved = self._checkpoint.random_states(ranks.rank, ranks.size)
-        except ConfigError as error:
-            self.lost.append(f"the random states, so dropout draws other masks ({error})")
+            state = rng.state_from_paddles(saved["python"], saved["numpy"], saved["cpu"])
+        # Another release of Paddle may lay its generator out in another way.
+        except (ValueError, LookupError, TypeError, RuntimeError) as error:
+            self.lost.append(f"the random states, so dropout draws other masks ({error!s:.400})")
             return {}
         if on_gpu():
             self.lost.append("the GPU's random state, so dropout draws other masks")
-        version, words, gauss = saved["python"]
-        python = {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
-        return {"rng": {"python": python, "numpy": saved["numpy"], "paddle": {"cpu": saved["cpu"]}}}
+        return {"rng": state}

@@ -52,7 +52,7 @@ class RandomState:
         return {
             "python": {"version": version, "words": np.array(words, np.uint32), "gauss": gauss},
             "numpy": np.random.get_state(legacy=False),
-            "paddle": {name: each.get_state().__getstate__() for name, each in _paddle_generators().items()},
+            "paddle": {name: _describe(generator) for name, generator in _paddle_generators().items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -61,10 +61,27 @@ class RandomState:
         np.random.set_state(state["numpy"])
         for name, generator in _paddle_generators().items():
             if name in state["paddle"]:
+                saved = state["paddle"][name]
                 restored = core.GeneratorState.__new__(core.GeneratorState)
                 # The first value is the device's number, which may be another on this machine.
-                restored.__setstate__((generator.get_state().__getstate__()[0], *state["paddle"][name][1:]))
+                restored.__setstate__((generator.get_state().__getstate__()[0], saved["seed"], saved["offset"], saved["engine"].tolist()))
                 generator.set_state(restored)
+
+
+def state_from_paddles(python: tuple, numpy: tuple, cpu: tuple) -> dict[str, Any]:
+    """Our form of what the three libraries give for their generators. Nothing is changed."""
+    with preserved():
+        random.setstate(python)
+        np.random.set_state(numpy)
+        restored = core.GeneratorState.__new__(core.GeneratorState)
+        restored.__setstate__(cpu)
+        core.default_cpu_generator().set_state(restored)
+        return RandomState().state_dict()
+
+
+def _describe(generator: Any) -> dict[str, Any]:
+    _, seed, offset, engine = generator.get_state().__getstate__()
+    return {"seed": seed, "offset": offset, "engine": np.frombuffer(bytes(engine), np.uint8).copy()}
 
 
 def _paddle_generators() -> dict[str, Any]:
