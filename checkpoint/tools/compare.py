@@ -19,7 +19,7 @@ from checkpoint.tree import MAX_DEPTH
 
 Kind = Literal["tensor", "setting", "state", "file", "note"]
 _ABSENT: Any = object()
-_LONGEST_ITEMIZED_LIST = 8
+_MOST_LINES_FOR_A_LIST = 8
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ def compare(a: str | os.PathLike | Source, b: str | os.PathLike | Source) -> lis
         first.verify()
         second.verify()
         found = [*_values("state", "step", first.step, second.step), *_loose_files(first, second)]
-        for group in sorted(first.manifest.groups.keys() | second.manifest.groups.keys()):
-            tensors = [contents.with_aliases(contents.stored_group(s, group), s.manifest) for s in (first, second)]
-            found.extend(_tensors("tensor", f"{group}/", *tensors))
+        for group in dict.fromkeys(["model", *first.manifest.groups, *second.manifest.groups]):
+            found.extend(_tensors("tensor", f"{group}/", _named(first, group), _named(second, group)))
     return sorted(found, key=lambda each: ("setting", "state", "file", "tensor").index(each.kind))
 
 
@@ -57,6 +56,11 @@ def notes(a: Source, b: Source) -> list[Difference]:
 
 def _opened(what: str | os.PathLike | Source) -> contextlib.AbstractContextManager[Source]:
     return contextlib.nullcontext(what) if isinstance(what, Source) else open_checkpoint(what)
+
+
+def _named(source: Source, group: str) -> dict[str, Tensor]:
+    tensors = contents.stored_group(source, group)
+    return contents.with_aliases(tensors, source.manifest) if group == "model" else tensors
 
 
 def _loose_files(a: Source, b: Source) -> Iterator[Difference]:
@@ -103,7 +107,7 @@ def _values(kind: Kind, name: str, a: Any, b: Any, depth: int = 0) -> Iterator[D
         for index, (ours, theirs) in enumerate(zip(a, b, strict=True)):
             if found := list(_values(kind, f"{name}[{index}]", ours, theirs, depth + 1)):
                 items.append(found)
-        if len(items) > _LONGEST_ITEMIZED_LIST:
+        if sum(map(len, items)) > _MOST_LINES_FOR_A_LIST:
             yield Difference(kind, name, f"{len(items):,} of {len(a):,} items differ", len(items), len(a))
         else:
             yield from (each for found in items for each in found)

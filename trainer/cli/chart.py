@@ -18,6 +18,7 @@ from trainer.logs import printable
 Curve = dict[int, float]
 
 _TRAIN, _EVAL, _RATE, _SAVE, _RESTART, _ROLLBACK = "#2563a8", "#e07b14", "#555f6b", "#2e8b57", "#7b52ab", "#cc3333"
+_EVAL_LOSSES = {"eval_ema_loss": ("EMA", "#c9a227"), "eval_loss": ("evaluation", _EVAL)}
 _MOST_METRIC_PANELS = 3
 _NOT_A_RESULT = ("_runtime", "_per_second", "_samples", "_perplexity", "_ppl")
 # Above this many points, the loss is drawn faint under its running mean.
@@ -49,7 +50,7 @@ def render(title: str, curves: dict[str, Curve], lives: list[Life], kind: str = 
 
 def draw(title: str, curves: dict[str, Curve], lives: list[Life]) -> Figure:
     metrics = [name for name in curves if name.startswith("eval_") and not name.endswith(_NOT_A_RESULT)]
-    lower = [name for name in metrics if name != "eval_loss"][:_MOST_METRIC_PANELS]
+    lower = [name for name in metrics if name not in _EVAL_LOSSES][:_MOST_METRIC_PANELS]
     lower += ["learning_rate"] if "learning_rate" in curves else []
     figure = Figure(figsize=(9, 4.2 + 1.3 * len(lower)), layout="constrained")
     panels = figure.subplots(1 + len(lower), sharex=True, squeeze=False, height_ratios=[3] + [1] * len(lower))[:, 0]
@@ -85,9 +86,10 @@ def _draw_losses(panel: Axes, curves: dict[str, Curve]) -> None:
             panel.plot(steps, values, color=_TRAIN, linewidth=0.6, alpha=0.25)
             values = _running_mean(values, math.ceil(len(steps) / 200))
         panel.plot(steps, values, color=_TRAIN, linewidth=1.5, marker="." if len(steps) < 30 else "", label="training")
-    if held_out := curves.get("eval_loss"):
-        points = list(held_out), list(held_out.values())
-        panel.plot(*points, color=_EVAL, linewidth=1.2, marker="o", markersize=4, label="evaluation")
+    for name, (label, color) in _EVAL_LOSSES.items():
+        if held_out := curves.get(name):
+            points = list(held_out), list(held_out.values())
+            panel.plot(*points, color=color, linewidth=1.2, marker="o", markersize=4, label=label)
 
 
 def _running_mean(values: np.ndarray, reach: int) -> np.ndarray:

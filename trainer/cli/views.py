@@ -115,9 +115,9 @@ def print_differences(differences: "list[Difference]", notes: "list[Difference]"
     if not differences:
         say("Equal: the same training state, bit for bit.")
         return
-    measured = [each for each in differences if each.kind == "tensor" and each.largest is not None]
+    measured = [each for each in differences if each.name.startswith("model/") and each.largest is not None]
     worst = max(measured, key=lambda each: each.largest or 0.0, default=None)
-    largest = f" The largest is {worst.largest:.3g}, in {worst.name}." if worst else ""
+    largest = f" The largest among the weights is {worst.largest:.3g}, in {worst.name}." if worst else ""
     say(f"Not equal: {counted(len(differences), 'difference')}.{largest}")
 
 
