@@ -98,7 +98,8 @@ def _tsv_row(lines: Lines, width: int, quotes_everything: bool) -> Row:
 def _spans_whole_rows(lines: Lines, header: Header, row: Row) -> bool:
     width = len(header.names)
     spanned = (split_plainly(lines, offset, header.separator) for offset in range(row.line_count))
-    return row.line_count > 1 and width > 1 and all(_fits(each, width) for each in spanned)
+    # A lone quote in the first cell closes a text that ends with a line break.
+    return row.line_count > 1 and width > 1 and all(_fits(each, width) and each.cells[0] != '"' for each in spanned)
 
 
 def _fits(row: Row, width: int) -> bool:
