@@ -43,12 +43,12 @@ class Checkpoint:
         return {name: problem for name, problem in zip(names, problems, strict=True) if problem}
 
     def tensors(self, group: str) -> dict[str, StoredTensor]:
-        """The tensors of "model", "optimizer" or "ema", unread. Tied weights appear under each of their names."""
+        """The tensors of "model", "optimizer" or "ema", unread. The model's tied weights have all their names."""
         found: dict[str, StoredTensor] = {}
         for name in dict.fromkeys(self.manifest.groups.get(group, ())):
             found.update(read_header(self._file(name)))
-        tied = {alias: found[name] for alias, name in self.manifest.aliases.items() if name in found}
-        return {**found, **tied}
+        aliases = self.manifest.aliases if group == "model" else {}
+        return {**found, **{alias: found[name] for alias, name in aliases.items() if name in found}}
 
     def has_state(self, stem: str) -> bool:
         return f"{stem}.json" in self.manifest.files

@@ -60,14 +60,17 @@ class Store:
         if [path for path, error in listing.broken.items() if isinstance(error, DamagedCheckpoint) and repair(path)]:
             listing = self.scan()
         problems, found = dict(listing.broken), None
-        for entry in listing.committed:
-            if at_most_step is not None and entry.step > at_most_step:
-                continue
+        while found is None:
+            untried = (each for each in listing.committed if each.path not in problems)
+            entry = next((each for each in untried if at_most_step is None or each.step <= at_most_step), None)
+            if entry is None:
+                break
             try:
                 found = self._verified(entry, repair)
-                break
             except (DamagedCheckpoint, UnreadableCheckpoint) as error:
                 problems[entry.path] = error
+                # A repair that failed may have fetched an older checkpoint instead.
+                listing = self.scan()
         if found is None and problems:
             raise DamagedCheckpoint(
                 f"no checkpoint in {self.root} is sound, and starting over would lose the run: "
@@ -78,16 +81,19 @@ class Store:
             self._pass_over(path, problem, set_aside)
         return found
 
-    def save(self, snapshot: Snapshot, crew: commit.Crew | None = None) -> Path:
+    def save(
+        self, snapshot: Snapshot, crew: commit.Crew | None = None, complete: commit.Complete = commit.as_it_is
+    ) -> Path:
         """Commit `checkpoint-<step>`. It is durable when this returns; `tidy` should follow."""
         target = self.path_of(snapshot.step)
         committed = self.scan().committed
 
         def publish(staging: Path, manifest: Manifest) -> None:
             sequence = 1 + max(self.parent, self.highest_sequence)
-            commit.seal(staging, dataclasses.replace(manifest, sequence=sequence, parent=self.parent))
+            manifest = complete(staging, dataclasses.replace(manifest, sequence=sequence, parent=self.parent))
+            commit.seal(staging, manifest)
             commit.move_into_place(staging, target, self._dispose_of_replaced)
-            self.parent = sequence
+            self.parent = manifest.sequence
 
         def donors(name: str, record: FileRecord) -> Iterator[Path]:
             return self._donors(committed, snapshot, name, record)

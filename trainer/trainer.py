@@ -30,6 +30,7 @@ from trainer.engine.optimization import Schedule, build_optimizer
 from trainer.engine.precision import Precision, enable_recompute
 from trainer.engine.results import PredictionOutput, TrainOutput
 from trainer.engine.session import Session
+from trainer.engine.settings import RECORDED, keys_of
 from trainer.engine.update import Outcome, Updater
 from trainer.errors import ConfigError, TrainingError
 from trainer.interop.methods import PaddleNLPMethods
@@ -102,6 +103,8 @@ class Trainer(PaddleNLPMethods):
         self.updater = Updater(self)
         self._loop: Loop | None = None
         self._has_own_loop = False
+        # The session looks there for the global batch, before anything is built on it.
+        self.asked_to_resume_from: PathLike | bool | None = None
         self.check_overrides()
         if initial_optimizer_state is not None:
             plan = Plan()
@@ -121,7 +124,7 @@ class Trainer(PaddleNLPMethods):
         if self.args.evaluation_strategy != "no" and self.eval_dataset is None:
             raise BadKey("evaluation_strategy", "needs data to evaluate on (eval_dataset, eval_file or eval_split)")
         self.check_overrides()
-        began = time.monotonic()
+        began, self.asked_to_resume_from = time.monotonic(), resume_from_checkpoint
         self._loop = Loop(self, self.session, ignore_keys_for_eval)
         try:
             self._loop.run(resume_from_checkpoint)
@@ -243,6 +246,7 @@ class Trainer(PaddleNLPMethods):
 
     def resume(self, path: PathLike | None = None) -> int | None:
         """Restore `path`, or the newest sound checkpoint in `output_dir`. Returns its step, or None in a new folder."""
+        self.asked_to_resume_from = path or True
         session = self.session
         session.saver.wait()
         if path is not None:
@@ -421,11 +425,7 @@ class Trainer(PaddleNLPMethods):
     def _save_model(self, save: Callable[[PretrainedFiles, Snapshot, Path], None], path: Path) -> None:
         if self._has_session:
             self.session.saver.wait()
-        snapshot = Snapshot(self.state.global_step, resumable=False)
-        if self.model_state.is_adapter:
-            snapshot.info = {
-                "base_model": self.model_state.base_fingerprint,
-                "options": {"model_name_or_path": self.args.model_name_or_path},
-            }
+        info = {"base_model": self.model_state.base_fingerprint, "options": keys_of(self.args, *RECORDED)}
+        snapshot = Snapshot(self.state.global_step, resumable=False, info=info)
         with rng.preserved():
             together(self.ranks, lambda: save(self.files, snapshot, path) if self.ranks.is_leader else None)

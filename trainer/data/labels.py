@@ -18,6 +18,9 @@ class Labels:
         self._has_criterion = criterion is not None
         judge = criterion if self._has_criterion else getattr(model, "config", None)
         own_index = getattr(judge, "ignore_index", None)
+        self._criterion_counts_all = (
+            type(criterion) is paddle.nn.CrossEntropyLoss and criterion.ignore_index < 0 and criterion.weight is None
+        )
         self._ignored = [IGNORED_LABEL, *([own_index] if isinstance(own_index, int) else [])]
 
     def split(self, batch: Any) -> tuple[Any, Any]:
@@ -31,13 +34,30 @@ class Labels:
 
     def count(self, batch: Any) -> int:
         """The items that the batch's loss is a mean over: its labels that are not ignored, or else its rows."""
-        labels = self.split(batch)[1]
-        first = _first_array(labels)
-        if first is not None:
-            values = first.numpy() if isinstance(first, paddle.Tensor) else first
-            if values.dtype.kind == "i":
-                return int(np.count_nonzero((values != self._ignored[0]) & (values != self._ignored[-1])))
-        return count_rows(batch)
+        values = self._class_labels(batch)
+        if values is None:
+            return count_rows(batch)
+        if self._criterion_counts_all:
+            return values.size
+        return int(np.count_nonzero((values != self._ignored[0]) & (values != self._ignored[-1])))
+
+    def count_positions(self, batch: Any) -> int:
+        """Its labels, ignored or not."""
+        values = self._class_labels(batch)
+        return count_rows(batch) if values is None else values.size
+
+    def _class_labels(self, batch: Any) -> np.ndarray | None:
+        first = _first_array(self.split(batch)[1])
+        values = first.numpy() if isinstance(first, paddle.Tensor) else first
+        return values if values is not None and values.dtype.kind == "i" else None
+
+
+def is_mean_over_all_positions(loss: paddle.Tensor) -> bool:
+    """With a negative `ignore_index`, Paddle's cross entropy divides by every position, the ignored ones included."""
+    node = loss.grad_fn
+    if node is None or node.name() != "MeanAllGradNode":
+        return False
+    return any(source.name() == "CrossEntropyWithSoftmaxGradNode" for source in node.next_functions)
 
 
 def count_rows(batch: Any) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from checkpoint import tree
 from checkpoint.errors import DamagedCheckpoint
 from checkpoint.reader import Checkpoint
 from checkpoint.snapshot import Snapshot
@@ -78,7 +79,11 @@ class RunState:
         """Small parts first, since users' code can refuse them and they can be put back. Tensors cannot."""
         plan.raise_problems(source)
         self.capture.preserve()
-        before = self._small_state()
+        before = {}
+        for name, part in {**self._shared, **self._own}.items():
+            # A callback may have no state to give until its on_train_begin has run.
+            with contextlib.suppress(AttributeError):
+                before[name] = detached(part.state_dict())
         try:
             self._load_small(state, source)
         except BaseException:
@@ -97,6 +102,10 @@ class RunState:
         before = self._small_state()
         yield
         self._load_small(before, "the state")
+
+    def check_savable(self) -> None:
+        """Better now than at the first save, hours later."""
+        tree.encode(self._small_state(), {})
 
     def sample(self) -> list[bytes]:
         """A few bytes of each of the model's tensors, to notice cheaply that something has rewritten them."""

@@ -24,6 +24,8 @@ _DERIVED = {
 }
 # A Trainer that has no data cannot know these, and leaves them be.
 _UNKNOWN_IF_NONE = ("data", "max_steps")
+# The keys that a manifest lists. The others are locations, which may hold secrets, and flags that apply once.
+RECORDED = (OnResume.FREE, OnResume.DERIVED, OnResume.REFUSED)
 
 
 class ChangeRefused(ConfigError):
@@ -52,8 +54,22 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, st
     }
 
 
+def is_allowed(name: str, allowed: Collection[str]) -> bool:
+    return bool({name, *_DERIVED.get(name, ("", []))[1]} & set(allowed))
+
+
+def check_ranks_agree(of_each_rank: list[dict[str, Any]]) -> None:
+    for rank, own in enumerate(of_each_rank):
+        if found := differences(of_each_rank[0], own):
+            lines = "".join(f"\n  {name}: {change}" for name, change in found.items())
+            raise ConfigError(
+                f"rank {rank} has other settings than rank 0 had:{lines}\n"
+                "Give every rank the same arguments and the whole dataset; the Trainer divides it."
+            )
+
+
 def check_changes(changes: Mapping[str, str], allowed: Collection[str], source: str) -> None:
-    refused = [name for name in changes if not {name, *_DERIVED.get(name, ("", []))[1]} & set(allowed)]
+    refused = [name for name in changes if not is_allowed(name, allowed)]
     if refused:
         lines = [
             f"\n  {name}{f' ({_DERIVED[name][0]})' if name in _DERIVED else ''}: {changes[name]}" for name in refused

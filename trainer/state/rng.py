@@ -64,7 +64,9 @@ class RandomState:
                 saved = state["paddle"][name]
                 restored = core.GeneratorState.__new__(core.GeneratorState)
                 # The first value is the device's number, which may be another on this machine.
-                restored.__setstate__((generator.get_state().__getstate__()[0], saved["seed"], saved["offset"], saved["engine"].tolist()))
+                restored.__setstate__(
+                    (generator.get_state().__getstate__()[0], saved["seed"], saved["offset"], saved["engine"].tolist())
+                )
                 generator.set_state(restored)
 
 
