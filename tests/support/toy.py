@@ -139,7 +139,8 @@ def make_trainer(
     set_seed(model_seed)
     if spare_layer:
         nn.Linear(8, 8)
-    net = model if isinstance(model, nn.Layer) else Net(**(model or {}))
+    options = {} if isinstance(model, nn.Layer) else dict(model or {})
+    net = model if isinstance(model, nn.Layer) else options.pop("kind", Net)(**options)
     rows = data if isinstance(data, paddle.io.Dataset) else Rows(**(data or {}))
     defaults = {
         "max_steps": 20,

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from trainer import TrainingError
+from trainer.data.workers import in_workers
+
+
+def test_items_come_in_order():
+    assert list(in_workers(lambda number: range(number, 10, 3), 3)) == list(range(10))
+
+
+def test_an_error_in_a_worker_reaches_the_loop():
+    with pytest.raises(ZeroDivisionError):
+        list(in_workers(lambda number: (1 / each for each in (1, 0)), 2))
+
+
+def test_a_dead_worker_is_an_error_and_not_the_end_of_the_data():
+    with pytest.raises(TrainingError, match="exit code -9"):
+        list(in_workers(lambda number: [os.kill(os.getpid(), 9)], 1))
