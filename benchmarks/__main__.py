@@ -1,0 +1,89 @@
+"""python -m benchmarks [SECTION ...]: figures beside their limits and peers, as ratios taken in one run."""
+
+import subprocess
+import sys
+
+from benchmarks.measure import ROOT, in_own_process
+from trainer.runtime.cpu import describe_processor, prefer_fast_kernels, usable_cores
+
+
+def ratio(what: str, value: float, target: float, at_most: bool = True) -> None:
+    holds = value <= target if at_most else value >= target
+    print(
+        f"  {what}: {value:.3f} (target: {'at most' if at_most else 'at least'} {target}) {'ok' if holds else 'MISSED'}"
+    )
+
+
+def table(rows: dict[str, dict[str, float]]) -> None:
+    print(f"  {'seconds':<34}{'loop blocked':>14}{'until durable':>15}{'load':>9}")
+    for name, row in rows.items():
+        memory = f"{row['memory'] / 1e6:>8.0f} MB extra" if "memory" in row else ""
+        print(f"  {name:<34}{row['blocked']:>14.4f}{row['durable']:>15.3f}{row['load']:>9.3f}{memory}")
+
+
+def saving() -> None:
+    ours = in_own_process("saving", "ours")
+    limit = in_own_process("measure", "limits", ours["size"])
+    peers = in_own_process("saving", "paddle_peers")
+    for peer in ("pytorch", "orbax"):
+        peers |= in_own_process("peers", peer, ours["shapes"], python=str(ROOT / ".venv-peers/bin/python"))
+    print(f"GPT-2 small with AdamW, {ours['size'] / 1e9:.2f} GB")
+    table({"memcpy / write and fsync / read": limit, "paddle-trainer": ours, **peers})
+    print(f"  The first save of a process blocks for {ours['first_blocked']:.3f} s.")
+    ratio("blocked / memcpy", ours["blocked"] / limit["blocked"], 0.25)
+    ratio("blocked / Orbax", ours["blocked"] / peers["Orbax async"]["blocked"], 1)
+    ratio("durable / raw write and fsync", ours["durable"] / limit["durable"], 1.3)
+    ratio("verified load / raw read", ours["load"] / limit["load"], 1.5)
+    ratio("extra memory while loading / state", ours["load_memory"] / ours["size"], 0.1)
+    peaks = in_own_process("saving", "memory_over_saves", ours["size"])
+    ratio("extra memory while saving / state, worst of 30", max(peaks) / ours["size"], 1.1)
+    print(
+        f"  Worst of the first 10 saves: {max(peaks[:10]) / 1e6:.0f} MB; of the last 10: {max(peaks[20:]) / 1e6:.0f} MB."
+    )
+
+
+def training() -> None:
+    spans = in_own_process("overhead", "with_saves_over_without")
+    print(f"10 steps of GPT-2 small: {spans['with']:.2f} s with a save, {spans['without']:.2f} s without")
+    ratio("with / without", spans["with"] / spans["without"], 1.02)
+
+
+def loop() -> None:
+    pace = in_own_process("overhead", "loops")
+    print("A step of the quick-start model: " + ", ".join(f"{name} {each * 1e3:.1f} ms" for name, each in pace.items()))
+    ratio("ours / bare", pace["ours"] / pace["bare"], 1.03)
+    ratio("ours / PaddleNLP", pace["ours"] / pace["paddlenlp"], 1)
+
+
+def restart() -> None:
+    times = in_own_process("overhead", "restart")
+    print(
+        f"From process start: {times['resume']:.1f} s to the first resumed step, {times['build']:.1f} s to import and build"
+    )
+    ratio("resume / import and build", times["resume"] / times["build"], 1.2)
+
+
+def growth() -> None:
+    print("Growth")
+    states = [(150, 150), (1500, 150), (6000, 150), (1500, 1500)]
+    rows = {f"{mb:,} MB, {n:,} parameters": in_own_process("growth", "of_state", mb * 10**6, n) for mb, n in states}
+    table(rows | {f"{n:,} checkpoints": in_own_process("growth", "of_folder", n) for n in (1000, 10_000)})
+
+
+def scaling() -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.scaling"], check=True)
+
+
+def mirror() -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.mirror"], check=True)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (saving, training, loop, restart, growth, scaling, mirror)}
+    if unknown := set(sys.argv[1:]) - sections.keys():
+        sys.exit(f"no benchmark is called {min(unknown)}; there are {', '.join(sections)}")
+    prefer_fast_kernels()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    print(f"{usable_cores()} cores, {describe_processor()}")
+    for name in sys.argv[1:] or sections:
+        sections[name]()

@@ -1,0 +1,47 @@
+"""How the cost grows with the bytes, the tensors and the checkpoints in the folder."""
+
+import dataclasses
+import os
+import statistics
+
+from benchmarks import measure, models
+from checkpoint.reader import Checkpoint
+
+
+def of_state(size: int, parameters: int) -> dict[str, float]:
+    with measure.scratch() as folder:
+        trainer = models.blank_trainer(folder / "run", size, parameters)
+        session, path, blocked = trainer.session, folder / "other/checkpoint", []
+        with session.writing():
+            for _ in range(4):
+                blocked.append(measure.seconds(session.saver.start))
+                session.saver.wait()
+        measure.clear(folder / "run")
+        return {
+            "blocked": statistics.median(blocked[1:]),
+            "durable": measure.median_seconds(
+                lambda: trainer.save_checkpoint(path), lambda: measure.clear(path.parent), 3
+            ),
+            "load": measure.median_seconds(lambda: trainer.resume(path), repeats=3),
+            "memory": measure.extra_memory(lambda: (trainer.save_checkpoint(path), trainer.resume(path))),
+        }
+
+
+def of_folder(count: int) -> dict[str, float]:
+    """A tiny state, so that the listing is all there is to see."""
+    with measure.scratch() as folder:
+        first = Checkpoint(models.blank_trainer(folder, 10**5, 1).save_checkpoint())
+        for step in range(1, count):
+            (copy := folder / f"checkpoint-{step}").mkdir()
+            manifest = dataclasses.replace(first.manifest, step=step, sequence=step + 1, parent=step)
+            (copy / "manifest.json").write_bytes(manifest.to_bytes())
+            for name in manifest.files:
+                os.link(first.path / name, copy / name)
+        os.sync()
+        trainer, times = models.blank_trainer(folder, 10**5, 1), {}
+        memory = measure.extra_memory(lambda: times.update(load=measure.seconds(trainer.resume)))
+        trainer.state.global_step = count
+        with trainer.session.writing():
+            blocked = measure.seconds(trainer.session.saver.start)
+            durable = blocked + measure.seconds(trainer.session.saver.wait)
+        return {"blocked": blocked, "durable": durable, "memory": memory, **times}
