@@ -3,7 +3,7 @@ task: causal_lm
 model_config:
   model_type: gpt
   hidden_size: 128
-  num_hidden_layers: 3
+  num_hidden_layers: 2
   num_attention_heads: 4
   hidden_dropout_prob: 0
   attention_probs_dropout_prob: 0

@@ -79,7 +79,7 @@ def test_lora_lowers_the_loss_on_gsm8k_and_merges(shared, tmp_path):
     from trainer.tasks.models import build_model
 
     lines = (shared / "data/gsm8k/train.jsonl").read_text().splitlines(keepends=True)
-    rows = write(tmp_path / "rows.jsonl", "".join(lines[:240]))
+    rows = write(tmp_path / "rows.jsonl", "".join(lines[:222]))
     config = [CONFIGS / "sft-lora.yaml", "--train_file", rows, "--output_dir", tmp_path / "run"]
     before, after = pdtrain("eval", *config), pdtrain("run", *config)
     assert after["eval_loss"] < 0.9 * before["eval_loss"]

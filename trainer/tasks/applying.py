@@ -94,7 +94,9 @@ def _write(trained: Trained, model: Any, given: str | Messages, sampling: Sampli
 def _classify(trained: Trained, texts: list[str], files: list[str]) -> Iterator[Prediction]:
     args, blueprint = trained.args, trained.blueprint
     labels = classification.known_labels(blueprint)
-    rows = [classification.Row(text.split("\t", 1) if args.text_pair_column else [text], "--text") for text in texts]
+    if texts and args.text_pair_column:
+        raise BadKey("--text", "gives one text, and this model takes pairs; put them in a file for --input")
+    rows = [classification.Row([text], "--text") for text in texts]
     if not rows:
         records = classification.records(args, *_input(files, args.eval_file))
         rows = [classification.Row(classification.texts_in(record, args), record.where) for record in records]

@@ -44,7 +44,10 @@ def _fetch_description(name: str, folder: Path) -> None:
     model = _built_in(name)
     config = model.config_class if model else nlp.transformers().AutoConfig  # type: ignore[attr-defined]
     try:
-        config.from_pretrained(name).save_pretrained(str(folder))
+        found = config.from_pretrained(name)
+        if found is None:
+            raise OSError("it has no config.json")
+        found.save_pretrained(str(folder))
         nlp.transformers().AutoTokenizer.from_pretrained(name).save_pretrained(str(folder))
     except (RuntimeError, AssertionError) as error:
         raise OSError(str(error) or "not found") from None

@@ -18,7 +18,9 @@ from trainer.tasks.blueprint import SOURCE, Blueprint, plan_model, read_config, 
 from trainer.tasks.run import start_paddle
 from trainer.tasks.sources import find_folder, newest_checkpoint, recorded_options
 
-_BUILT_IN_ALREADY = ("model_config", SOURCE, "tokenizer_name_or_path")
+_DESCRIBE_THE_START = {"model_config", SOURCE, "tokenizer_name_or_path"}
+_SWAY_AN_EVALUATION = {"seed", "per_device_eval_batch_size", "max_evaluate_steps"}
+_INHERITED = ({field.name for field in dataclasses.fields(TaskKeys)} - _DESCRIBE_THE_START) | _SWAY_AN_EVALUATION
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ def _folder_of_config(args: TrainingArguments) -> tuple[Path, str | None]:
 def _inherit_options(args: TrainingArguments, folder: Path) -> None:
     """A checkpoint knows its task, data and columns. Flags win."""
     options = recorded_options(folder)
-    for field in dataclasses.fields(TaskKeys):
-        if field.name in options and field.name not in _BUILT_IN_ALREADY and not locate(args, field.name):
-            setattr(args, field.name, options[field.name])
+    if args.task not in (None, options.get("task")):
+        return
+    for name in _INHERITED:
+        if name in options and not locate(args, name):
+            setattr(args, name, options[name])

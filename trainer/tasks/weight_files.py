@@ -9,6 +9,7 @@ import numpy as np
 import safetensors
 
 from trainer.errors import ConfigError
+from trainer.interop.pickles import load_pickle
 from trainer.tasks import huggingface
 from trainer.tasks.sources import read_json
 
@@ -46,8 +47,6 @@ def _read_safetensors(path: Path, config: dict[str, Any] | None) -> Weights:
 
 
 def _read_pickle(path: Path) -> Weights:
-    from trainer.interop.pickles import load_pickle
-
     for name, value in load_pickle(path).items():
         if isinstance(value, np.ndarray):
             yield name, _as_float32(value)

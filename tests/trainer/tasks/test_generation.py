@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.trainer.tasks.tiny import SIZES, arguments, logits
+from trainer import set_seed
 from trainer.errors import ConfigError
 from trainer.tasks.blueprint import plan_model
 from trainer.tasks.generation import continue_text, fill_masks
@@ -13,6 +14,7 @@ BYTES = ByteTokenizer()
 
 
 def random_model(task, kind):
+    set_seed(0)
     config = {"model_type": kind, **SIZES, "initializer_range": 0.5}
     return build_model(plan_model(arguments(task, model_config=config)))
 

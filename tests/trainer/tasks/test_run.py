@@ -55,18 +55,21 @@ def in_new_process(*arguments):
         ("classification", "distilbert", "masked_lm", {"lora": True}),
         ("sft", "gpt", "causal_lm", {}),
         ("sft", "llama", "causal_lm", {"lora": True, "lora_dropout": 0.1, "recompute": True, "group_by_length": True}),
+        pytest.param("classification", None, "sentence-transformers/all-MiniLM-L6-v2", {}, marks=pytest.mark.external),
     ],
 )
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, task, kind, start, changes):
     changes = changes | {"max_steps": 7, "save_steps": 3, "async_save": False, "eval_split": 0.1, "eval_steps": 2}
-    if start != "new":
+    if "/" in start:
+        changes["model_name_or_path"] = start
+    elif start != "new":
         saved_model(tmp_path / "base", start, kind)
         changes["model_name_or_path"] = tmp_path / "base"
     killed, steps = arguments(task, kind, output_dir=tmp_path / "killed", **changes), tmp_path / "steps"
 
     assert in_new_process(arguments(task, kind, output_dir=tmp_path / "straight", **changes), os.devnull, None) == 0
     assert in_new_process(killed, steps, 5) == -signal.SIGKILL
-    if start != "new" and not killed.lora:
+    if (tmp_path / "base").exists() and not killed.lora:
         shutil.rmtree(tmp_path / "base")
     assert in_new_process(killed, steps, None) == 0
 

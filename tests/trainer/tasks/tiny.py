@@ -45,10 +45,12 @@ def write(path, content):
     return path
 
 
-def saved_model(folder, task, model_type=None, labels=None, **changes):
+def saved_model(folder, task, model_type=None, labels=None, seed=0, **changes):
     """A PaddleNLP folder with random weights, and the model in it."""
+    from trainer import set_seed
     from trainer.tasks.models import build_model
 
+    set_seed(seed)
     blueprint = plan_model(arguments(task, model_type, **changes))
     model = build_model(blueprint.with_labels(labels) if labels else blueprint)
     model.save_pretrained(str(folder), safe_serialization=True)

@@ -1,0 +1,94 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.trainer.tasks.tiny import saved_model, settings, write
+from trainer.cli import app
+from trainer.errors import ConfigError
+
+
+def pdtrain(*words):
+    result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def trained(folder, task, **changes):
+    config = write(folder / "run.json", settings(task, output_dir=folder / "run", **changes))
+    return config, json.loads(pdtrain("run", config))
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "mlm", "classify", "sft"])
+def test_a_new_config_runs_from_any_folder_and_evaluates_to_the_same_loss(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "new.yaml", pdtrain("init", kind))
+    short = ["--max_evaluate_steps", 2, "--num_threads", 1]
+    result = json.loads(pdtrain("run", "new.yaml", "--max_steps", 2, *short))
+    before = files_in(tmp_path)
+    for target in ("new.yaml", f"runs/{kind}"):
+        assert json.loads(pdtrain("eval", target, *short))["eval_loss"] == pytest.approx(result["eval_loss"], abs=1e-6)
+    assert files_in(tmp_path) == before
+
+
+def test_init_does_not_import_paddle():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "trainer", "init", "sft"], capture_output=True)
+    assert b"task: sft" in done.stdout and b" paddle\n" not in done.stderr
+
+
+def test_a_classifier_predicts_its_own_labels_and_cells_stay_text(tmp_path):
+    rows = write(tmp_path / "a.csv", "text,label\n" + "=1+1,-sum\n明月,诗\n" * 4)
+    config, result = trained(tmp_path, "classification", train_file=rows, eval_file=rows, max_steps=40)
+    assert (result["eval_accuracy"], result["eval_macro_f1"]) == (1, 1)
+
+    line = pdtrain("predict", tmp_path / "run/checkpoint-40", "--text", "明月")
+    assert '"prediction": "诗"' in line and 0.5 < json.loads(line)["score"] <= 1
+    pdtrain("predict", config, "--input", write(tmp_path / "new.txt", "=1+1\n明月\n"), "--output", tmp_path / "out.csv")
+    with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
+        assert [row[:2] for row in csv.reader(file)] == [["text", "prediction"], ["'=1+1", "'-sum"], ["明月", "诗"]]
+    with pytest.raises(ConfigError, match="use pdtrain predict"):
+        pdtrain("generate", config)
+
+
+def test_a_tuned_model_answers_and_stops(tmp_path):
+    rows = write(tmp_path / "a.jsonl", [{"prompt": "hi", "response": "好"}, {"prompt": "yo", "response": "no"}] * 2)
+    config, _ = trained(tmp_path, "sft", train_file=rows, max_steps=150)
+    assert pdtrain("generate", tmp_path / "run", "--prompt", "hi", "--temperature", 0) == "好\n"
+    asked = write(tmp_path / "ask.jsonl", [{"prompt": "yo"}])
+    assert json.loads(pdtrain("predict", config, "--input", asked)) == {"text": "yo", "prediction": "no"}
+
+
+def test_a_named_model_needs_no_training_data_and_no_checkpoint(tmp_path):
+    saved_model(tmp_path / "model", "causal_lm")
+    keys = {"model_name_or_path": str(tmp_path / "model"), "output_dir": str(tmp_path / "run")}
+    config = write(tmp_path / "a.json", keys | {"eval_file": str(write(tmp_path / "a.txt", "x" * 100))})
+    assert json.loads(pdtrain("eval", config))["eval_perplexity"] == pytest.approx(261, rel=0.5)
+    texts = [pdtrain("generate", config, "--prompt", "Hi", "--max_new_tokens", 9, "--seed", n) for n in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2] and texts[0].startswith("Hi")
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_adapter_is_evaluated_on_its_base(tmp_path):
+    saved_model(tmp_path / "base", "causal_lm", "llama")
+    config, result = trained(tmp_path, "sft", model_name_or_path=tmp_path / "base", lora=True, eval_split=0.1)
+    assert json.loads(pdtrain("eval", config))["eval_loss"] == pytest.approx(result["eval_loss"], abs=1e-5)
+    untuned = json.loads(pdtrain("eval", config, "--model_name_or_path", tmp_path / "base"))
+    assert untuned["eval_loss"] > result["eval_loss"]
+    pdtrain("export", tmp_path / "run", tmp_path / "merged", "--merge_lora")
+    merged = json.loads(pdtrain("eval", config, "--model_name_or_path", tmp_path / "merged"))
+    assert merged["eval_loss"] == pytest.approx(result["eval_loss"], abs=1e-5)
+
+
+def test_a_model_that_was_never_trained_for_the_task_is_refused(tmp_path):
+    saved_model(tmp_path / "model", "masked_lm")
+    with pytest.raises(ConfigError, match="not a classifier yet"):
+        pdtrain("predict", tmp_path / "model", "--task", "classification", "--text", "a")
+    with pytest.raises(ConfigError, match="has no checkpoint yet"):
+        pdtrain("eval", write(tmp_path / "a.json", settings("causal_lm", output_dir=tmp_path / "run")))

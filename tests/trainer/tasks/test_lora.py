@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from checkpoint.reader import Checkpoint
+from tests.trainer.tasks.tiny import arguments, logits, saved_model
+from trainer.errors import ConfigError
+from trainer.tasks.blueprint import saved_blueprint
+from trainer.tasks.lora import export_merged
+from trainer.tasks.models import build_model
+from trainer.tasks.run import build_trainer
+
+
+def tuned(folder, task="sft", kind="llama", start="causal_lm", **changes):
+    saved_model(folder / "base", start, kind)
+    args = arguments(task, model_name_or_path=folder / "base", lora=True, output_dir=folder / "run", **changes)
+    trainer = build_trainer(args)
+    before = logits(trainer.model)
+    trainer.train()
+    assert np.abs(logits(trainer.model) - before).max() > 1e-3
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "start"),
+    [("sft", "llama", "causal_lm"), ("causal_lm", "gpt", "causal_lm"), ("classification", "bert", "masked_lm")],
+)
+def test_the_merged_export_gives_the_adapters_logits(tmp_path, task, kind, start):
+    trainer = tuned(tmp_path, task, kind, start)
+    export_merged(tmp_path / "run/checkpoint-4", tmp_path / "merged")
+    for merged in (
+        build_model(saved_blueprint(tmp_path / "merged")),
+        type(trainer.model.model).from_pretrained(str(tmp_path / "merged")),
+    ):
+        np.testing.assert_allclose(logits(merged), logits(trainer.model), atol=1e-5)
+
+
+def test_a_checkpoint_holds_only_the_chosen_adapters_and_no_pickle(tmp_path):
+    tuned(tmp_path, lora_target_modules="up_proj,down_proj", lora_rank=2)
+    saved = Checkpoint(tmp_path / "run/checkpoint-4")
+    matrices = {name: tensor.shape for name, tensor in saved.tensors("model").items() if len(tensor.shape) > 1}
+    assert sorted(matrices.values()) == [(2, 16), (2, 64), (16, 2), (64, 2)] and all(
+        "_proj.lora_" in name for name in matrices
+    )
+    assert {path.suffix for path in saved.path.iterdir()} == {".json", ".safetensors"}
+
+
+def test_another_base_is_refused_and_a_moved_one_is_accepted(tmp_path):
+    trainer = tuned(tmp_path)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    saved_model(tmp_path / "base", "causal_lm", "llama", seed=1)
+    with pytest.raises(ConfigError, match="base"):
+        build_trainer(trainer.args).train()
+    with pytest.raises(ConfigError, match="is not the base model"):
+        export_merged(tmp_path / "run/checkpoint-4", tmp_path / "merged")
+    export_merged(tmp_path / "run/checkpoint-4", tmp_path / "merged", "bfloat16", base=str(tmp_path / "moved"))
+    assert {each.dtype.name for each in Checkpoint(tmp_path / "merged").tensors("model").values()} == {"bfloat16"}
+    np.testing.assert_allclose(
+        logits(build_model(saved_blueprint(tmp_path / "merged"))), logits(trainer.model), atol=0.01
+    )
+
+
+def test_an_adapter_is_a_warm_start(tmp_path):
+    trainer = tuned(tmp_path)
+    second = build_trainer(arguments("sft", model_name_or_path=tmp_path / "run", output_dir=tmp_path / "second"))
+    np.testing.assert_allclose(logits(second.model), logits(trainer.model), atol=1e-5)
+
+
+def test_an_unknown_target_is_named(tmp_path):
+    with pytest.raises(ConfigError, match="did you mean q_proj"):
+        tuned(tmp_path, lora_target_modules="qproj")
+
+
+def test_an_adapter_that_paddlenlp_saved_loads_with_a_warning(tmp_path, messages):
+    trainer = tuned(tmp_path)
+    trainer.model.save_pretrained(str(tmp_path / "theirs"))
+    changes = {
+        "model_name_or_path": tmp_path / "theirs",
+        "tokenizer_name_or_path": "bytes",
+        "output_dir": tmp_path / "b",
+    }
+    np.testing.assert_allclose(
+        logits(build_trainer(arguments("sft", **changes)).model), logits(trainer.model), atol=1e-5
+    )
+    assert "taken on trust" in messages()
