@@ -31,6 +31,9 @@ class CallbackHandler:
         if (type(callback).__module__.split(".")[0], type(callback).__name__) == ("paddlenlp", "EarlyStoppingCallback"):
             # Theirs forgets its count at every restart.
             callback = EarlyStoppingCallback(callback.early_stopping_patience, callback.early_stopping_threshold)
+        elif hasattr(callback, "early_stopping_patience_counter") and not is_stateful(callback):
+            name = type(callback).__name__
+            logger.warning("%s forgets its count at a restart; derive it from trainer.EarlyStoppingCallback.", name)
         self.callbacks.append(callback)
         attributes = sorted(getattr(callback, "__dict__", {}).items())
         settings = ", ".join(f"{name}={value}" for name, value in attributes if isinstance(value, int | float))

@@ -62,7 +62,7 @@ else:
 
 # fmt: off
 @dataclass(kw_only=True)
-class PaddleNLPKeys(_TabledKeys, PaddleNLPMembers):
+class PaddleNLPKeys(PaddleNLPMembers, _TabledKeys):
     input_dir: str | None = _honoured(
         None, "`train_file`, unless that is set. Implies `task: causal_lm`.")
     dataset_name_or_path: str | None = _honoured(

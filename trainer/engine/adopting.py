@@ -30,7 +30,7 @@ _COMPARED = (
 
 def newest_whole(candidates: list[Path]) -> Path | None:
     """`candidates` have the highest step first. With some, and none of them whole, the run must not start over."""
-    flaws = {}
+    flaws: dict[str, str] = {}
     for path in candidates:
         if not (flaw := TheirCheckpoint(path).flaw()):
             for name, problem in flaws.items():
@@ -110,7 +110,8 @@ class _Adoption:
         accumulation = then.get("gradient_accumulation_steps", args.gradient_accumulation_steps)
         global_batch = self._saved["consumed_samples"] // max(1, self._step) or self._global_batch(accumulation)
         reader, drop_last = session.feed.reader, then.get("dataloader_drop_last", args.dataloader_drop_last)
-        position = find_position(self._saved, reader and reader.size, global_batch, accumulation, drop_last)
+        size = None if reader is None else reader.size
+        position = find_position(self._saved, size, global_batch, accumulation, drop_last)
 
         changes = settings.differences(then, {name: getattr(args, name) for name in _COMPARED})
         if reader is not None:
@@ -121,7 +122,7 @@ class _Adoption:
         settings.check_changes(changes, args.allow_changes, f"PaddleNLP's {self._checkpoint.path}")
         settings.report(changes, "Changed, as allow_changes permits")
 
-        if position.offset and reader is not None and reader.size:
+        if position.offset and size:
             self.lost.append(
                 f"a shuffled order: this epoch goes on at sample {position.offset} of ours, so unless both orders are "
                 "fixed it repeats some samples and misses others"

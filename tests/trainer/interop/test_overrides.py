@@ -1,0 +1,51 @@
+import inspect
+import itertools
+
+import pytest
+
+from tests.trainer.interop.both import make, ours, theirs
+from tests.trainer.notices import notices
+from trainer import ConfigError, Trainer
+from trainer.interop.overrides import HONOURED, NOTICED, REFUSED
+
+NEVER_CALLED = list(itertools.chain(*REFUSED.values()))
+HARMLESS = list(itertools.chain(*NOTICED.values()))
+
+
+def overriding(*names):
+    return type("Mine", (), {name: lambda *arguments, **named: None for name in names})
+
+
+def test_every_method_of_the_installed_trainer_has_one_class():
+    methods = [name for name, _ in inspect.getmembers(theirs.Trainer, inspect.isfunction)]
+    assert sorted([*HONOURED, *HARMLESS, *NEVER_CALLED]) == methods
+
+
+def test_all_that_would_be_ignored_are_refused_at_once_with_a_way_out(tmp_path):
+    with pytest.raises(ConfigError) as refusal:
+        make(ours, tmp_path, mixin=overriding(*NEVER_CALLED))
+    lines = dict(line.strip().split(": ", 1) for line in str(refusal.value).splitlines()[1:])
+    assert list(lines) == NEVER_CALLED
+    assert "dataloader_shuffle" in lines["_get_train_sampler"]
+
+
+def test_a_harmless_one_gets_one_notice(tmp_path):
+    with notices() as said:
+        make(ours, tmp_path, mixin=overriding(*HARMLESS), max_steps=1).train()
+    assert [each.split()[0] for each in said] == [f"Ported.{name}" for name in HARMLESS]
+
+
+def test_an_evaluate_of_ones_own_may_bring_its_loop(tmp_path):
+    with notices() as said:
+        make(ours, tmp_path, mixin=overriding("evaluate", "evaluation_loop"))
+    assert ["Ported.evaluation_loop runs only when your own code calls it" in each for each in said] == [True]
+
+
+def test_an_assigned_function_counts_too(tmp_path, monkeypatch):
+    trainer = make(ours, tmp_path)
+    trainer.get_train_dataloader = list
+    with pytest.raises(ConfigError, match="get_train_dataloader"):
+        trainer.train()
+    monkeypatch.setattr(Trainer, "_save_checkpoint", lambda self: None, raising=False)
+    with pytest.raises(ConfigError, match="_save_checkpoint"):
+        make(ours, tmp_path)
