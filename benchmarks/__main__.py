@@ -37,9 +37,7 @@ def saving() -> None:
     ratio("extra memory while loading / state", ours["load_memory"] / ours["size"], 0.1)
     peaks = in_own_process("saving", "memory_over_saves", ours["size"])
     ratio("extra memory while saving / state, worst of 30", max(peaks) / ours["size"], 1.1)
-    print(
-        f"  Worst of the first 10 saves: {max(peaks[:10]) / 1e6:.0f} MB; of the last 10: {max(peaks[20:]) / 1e6:.0f} MB."
-    )
+    print(f"  Worst of the first 10 saves: {max(peaks[:10]) / 1e6:.0f} MB; last 10: {max(peaks[20:]) / 1e6:.0f} MB.")
 
 
 def training() -> None:
@@ -57,9 +55,7 @@ def loop() -> None:
 
 def restart() -> None:
     times = in_own_process("overhead", "restart")
-    print(
-        f"From process start: {times['resume']:.1f} s to the first resumed step, {times['build']:.1f} s to import and build"
-    )
+    print(f"From process start: {times['resume']:.1f} s to a resumed step, {times['build']:.1f} s to import and build")
     ratio("resume / import and build", times["resume"] / times["build"], 1.2)
 
 

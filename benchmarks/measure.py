@@ -87,7 +87,8 @@ def limits(size: int, repeats: int = REPEATS) -> dict[str, float]:
 
 def in_own_process(module: str, function: str, *arguments: Any, python: str = sys.executable) -> Any:
     """So that no measurement inherits another's memory or threads."""
-    code = f"import json, sys; from benchmarks.{module} import {function} as f; print('\\n' + json.dumps(f(*json.loads(sys.argv[1]))))"
+    code = f"import json, sys; from benchmarks.{module} import {function} as measure; "
+    code += "print('\\n' + json.dumps(measure(*json.loads(sys.argv[1]))))"
     ended = subprocess.run(
         [python, "-W", "ignore", "-c", code, json.dumps(arguments)], cwd=ROOT, capture_output=True, text=True
     )

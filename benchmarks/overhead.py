@@ -93,8 +93,8 @@ def restart() -> dict[str, float]:
         (folder / "corpus.txt").write_bytes(b"A line of text, again and again.\n" * 6_000_000)
         sizes = {"model_type": "gpt", **models.GPT2_SMALL, "max_position_embeddings": 1024}
         (folder / "run.yaml").write_text(
-            f"{{task: causal_lm, model_config: {sizes}, tokenizer_name_or_path: bytes, train_file: {folder}/corpus.txt, "
-            f"output_dir: {folder}/run, max_steps: 1000000, per_device_train_batch_size: 1}}"
+            f"task: causal_lm\nmodel_config: {sizes}\ntokenizer_name_or_path: bytes\nmax_steps: 1000000\n"
+            f"train_file: {folder}/corpus.txt\noutput_dir: {folder}/run\nper_device_train_batch_size: 1\n"
         )
 
         def python(*arguments: str, code: int = 0) -> None:

@@ -55,8 +55,7 @@ def crash_everywhere(tmp_path, start, options, promised):
         (place / "promised").write_text(str(promised))
         ended = in_process(doomed, place / "killed", die_at, options, expect=None)
         if ended.code == 0:
-            print(f"{die_at - 1} operations, {len(seen)} distinct folders resumed")
-            return die_at - 1
+            break
         assert ended.code == KILLED, ended.log
         step = int((place / "promised").read_text())
         for folder in (place / name for name in ("killed", *POWER_CUTS)):
@@ -71,6 +70,8 @@ def crash_everywhere(tmp_path, start, options, promised):
             assert len(Lister(folder).scan().committed) == 1 and not list(folder.glob(".*-*")), where
             damaged = {event["name"] for event in events_of(folder, "fallback")}
             assert damaged <= ({"checkpoint-4"} if promised == 2 else set()), where
+    print(f"{die_at - 1} operations, {len(seen)} distinct folders resumed")
+    return die_at - 1
 
 
 def test_every_operation_of_a_fallback_a_save_and_a_prune(tmp_path):

@@ -1,0 +1,65 @@
+"""Install with plain pip into a new environment, outside the checkout, and use the product there."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.conftest import ROOT
+
+
+def call(*command, cwd, expect=0):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    ended = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    assert ended.returncode == expect, ended.stdout[-3000:] + ended.stderr[-3000:]
+    return ended
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    for name in ("trainer", "checkpoint"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    call(sys.executable, "-m", "build", cwd=folder)
+    return {"wheel": next(folder.glob("dist/*.whl")), "sdist": next(folder.glob("dist/*.tar.gz"))}
+
+
+@pytest.mark.external
+def test_the_wheel_is_typed_and_holds_only_the_packages(built):
+    names = zipfile.ZipFile(built["wheel"]).namelist()
+    assert {"trainer/py.typed", "checkpoint/py.typed"} <= set(names)
+    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"trainer", "checkpoint"}
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    ("source", "python"),
+    [
+        pytest.param("wheel", sys.executable, marks=pytest.mark.external, id="wheel"),
+        pytest.param("sdist", "python3.10", marks=pytest.mark.acceptance),
+        pytest.param("git", "python3.12", marks=pytest.mark.acceptance),
+    ],
+)
+def test_install_init_run_and_verify(built, tmp_path, source, python):
+    requirement = f"paddle-trainer[cpu] @ git+{ROOT.as_uri()}" if source == "git" else f"{built[source]}[cpu]"
+    call(python, "-m", "venv", "env", cwd=tmp_path)
+    try:
+        call("env/bin/pip", "install", "--no-compile", requirement, cwd=tmp_path)
+        (tmp_path / "run.yaml").write_text(call("env/bin/pdtrain", "init", "pretrain", cwd=tmp_path).stdout)
+        ended = call("env/bin/pdtrain", "run", "run.yaml", "--max_steps", "3", "--output_dir", "out", cwd=tmp_path)
+        assert json.loads(ended.stdout)["step"] == 3
+        call("env/bin/pdtrain", "verify", "out", cwd=tmp_path)
+
+        call("env/bin/pip", "uninstall", "--yes", "paddlepaddle", cwd=tmp_path)
+        call("env/bin/pdtrain", "verify", "out", cwd=tmp_path)
+        lines = call("env/bin/pdtrain", "run", "run.yaml", cwd=tmp_path, expect=2).stderr.splitlines()
+        assert '".[cpu]"' in lines[-1] and "Traceback" not in "".join(lines)
+    finally:
+        shutil.rmtree(tmp_path / "env")
