@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from checkpoint import errors, fs
+from checkpoint import fs
 from checkpoint.errors import CheckpointError, SaveFailed
 from checkpoint.manifest import FORMAT, MANIFEST, MAX_MANIFEST_BYTES, FileRecord, Manifest
 from checkpoint.snapshot import Snapshot
@@ -18,6 +19,14 @@ from checkpoint.writer import Donors, write_snapshot
 STAGING = ".staging-"
 TRASH = ".trash-"
 REPLACED = ".replaced-"
+
+
+# Where the members write to separate disks: brings the others' files into a staging folder, and settles the manifest.
+Complete = Callable[[Path, Manifest], Manifest]
+
+
+def as_it_is(staging: Path, manifest: Manifest) -> Manifest:
+    return manifest
 
 
 class Crew(Protocol):
@@ -42,13 +51,36 @@ def together(crew: Crew, work: Callable[[], Any]) -> list[Any]:
     try:
         result = work()
     except Exception as error:
-        crew.gather({"error": str(error), "kind": type(error).__name__})
+        own = _report_of(error)
+        # All must raise the same kind, since some kinds are caught and the run goes on.
+        _raise_first(crew.gather(own), unless_of_kinds=own["kinds"])
         raise
     reports = crew.gather({"result": result})
-    for member, report in enumerate(reports):
-        if "error" in report:
-            raise getattr(errors, report["kind"], CheckpointError)(f"process {member}: {report['error']}")
+    _raise_first(reports)
     return [report["result"] for report in reports]
+
+
+def _report_of(error: Exception) -> dict[str, Any]:
+    kinds = [[kind.__module__, kind.__name__] for kind in type(error).__mro__]
+    facts = {name: value for name, value in vars(error).items() if isinstance(value, str)}
+    return {"error": str(error), "kinds": kinds, "facts": facts}
+
+
+def _raise_first(reports: list[dict[str, Any]], unless_of_kinds: list | None = None) -> None:
+    """Another member's error comes out as the same kind, if that is one of this project's own."""
+    member, report = next((each for each in enumerate(reports) if "error" in each[1]), (0, None))
+    if report is None or report["kinds"] == unless_of_kinds:
+        return
+    ours = (
+        getattr(sys.modules.get(module), name, None)
+        for module, name in report["kinds"]
+        if module.split(".")[0] in ("checkpoint", "trainer")
+    )
+    kind = next((each for each in ours if isinstance(each, type) and issubclass(each, Exception)), CheckpointError)
+    error = kind.__new__(kind)
+    error.args = (f"process {member}: {report['error']}",)
+    vars(error).update(report["facts"])
+    raise error
 
 
 def commit(
@@ -121,11 +153,12 @@ def discard(folder: Path) -> None:
     fs.remove(trash)
 
 
-def save_as(snapshot: Snapshot, target: Path, crew: Crew | None = None) -> Path:
+def save_as(snapshot: Snapshot, target: Path, crew: Crew | None = None, complete: Complete = as_it_is) -> Path:
     """Save outside a run's numbering. `target` must be new, empty, or an earlier save of ours."""
     target = Path(os.path.abspath(target))
 
     def publish(staging: Path, manifest: Manifest) -> None:
+        manifest = complete(staging, manifest)
         check_replaceable(target, snapshot.resumable)
         seal(staging, manifest)
         move_into_place(staging, target, discard)

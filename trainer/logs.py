@@ -1,6 +1,7 @@
 """Messages for people: standard error, one plain line each, safe to print whatever text they quote."""
 
 import logging
+import os
 import re
 import sys
 import warnings
@@ -30,11 +31,18 @@ def setup_logging(level: int | None = None) -> None:
     for each in (logger, logging.getLogger("checkpoint")):
         if not each.handlers:
             each.addHandler(_StderrHandler())
-            each.setLevel(logging.INFO)
+            each.setLevel(_level_of_this_rank())
             # Paddle puts a handler on the root logger, which would print every line again.
             each.propagate = False
         if level is not None:
             each.setLevel(level)
+
+
+def _level_of_this_rank() -> int:
+    """One rank logs. The first on each other host adds its warnings, which may be about its own disk."""
+    if os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
+        return logging.INFO
+    return logging.WARNING if os.environ.get("PADDLE_RANK_IN_NODE", "0") == "0" else logging.ERROR
 
 
 def silence_import_noise() -> None:

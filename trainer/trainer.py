@@ -41,7 +41,7 @@ from trainer.runtime.ranks import join_ranks
 from trainer.runtime.stop import StopRequests
 from trainer.state import rng
 from trainer.state.matching import Plan
-from trainer.state.memory import assign, map_leaves, to_array
+from trainer.state.memory import assign
 from trainer.state.model import ModelState
 from trainer.state.objects import is_stateful
 from trainer.state.optimizer import clips_gradients, own_scheduler
@@ -264,7 +264,7 @@ class Trainer(PaddleNLPMethods):
     def state_dict(self, include_optimizer_state: bool = True) -> dict[str, Any]:
         """What a checkpoint holds, as NumPy copies that share nothing with the live tensors."""
         if not include_optimizer_state:
-            return {"model": map_leaves(to_array, self.model_state.tensors())}
+            return {"model": self.model_state.arrays()}
         return self.session.run_state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:

@@ -10,6 +10,7 @@ from trainer.cli import apply, derive, drill, inspection, run
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, ConfigError, TrainingError
 from trainer.logs import logger, setup_logging
 from trainer.runtime.cpu import prefer_fast_kernels
+from trainer.runtime.process import die_with_launcher
 from trainer.runtime.stop import mark_command_start
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ for module in (run, apply, drill, inspection, derive):
 
 def main() -> None:
     setup_logging()
+    die_with_launcher()
     prefer_fast_kernels()
     mark_command_start()
     try:

@@ -7,9 +7,7 @@ not used here: it answers SIGTERM with exit code 15, kills a save after 30 s, an
 import contextlib
 import functools
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +17,7 @@ from typing import IO
 
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED, ConfigError
 from trainer.logs import logger
+from trainer.runtime.network import free_port, is_free
 from trainer.runtime.process import die_with_parent
 from trainer.runtime.stop import SIGNALS
 
@@ -69,7 +68,7 @@ def rank_environments(nproc: int, nnodes: int, node_rank: int, master: str | Non
     host, _, port = (master or f"127.0.0.1:{free_port()}").partition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise ConfigError(f"--master should be HOST:PORT, but it is {master!r}")
-    if node_rank == 0 and not _is_free(int(port)):
+    if node_rank == 0 and not is_free(int(port)):
         raise ConfigError(f"--master: port {port} is in use on this host; choose another")
     address, size = f"{host}:{port}", nproc * nnodes
     shared = {
@@ -89,21 +88,6 @@ def rank_environments(nproc: int, nnodes: int, node_rank: int, master: str | Non
         for local in range(nproc)
     )
     return [{name: str(value) for name, value in {**shared, **each}.items()} for each in own]
-
-
-def free_port() -> int:
-    """Below the range that the kernel hands to outgoing connections, so that it stays free until rank 0 takes it."""
-    return next(filter(_is_free, random.SystemRandom().sample(range(20000, 32000), 1000)))
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as trial:
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            trial.bind(("127.0.0.1", port))
-        except OSError:
-            return False
-    return True
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The run folder as all ranks see it. The leader looks and acts, and the others are told."""
+"""The run folder as all ranks see it. On each disk one rank, its keeper, looks and acts, and the others are told."""
 
 import contextlib
 import shutil
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint import fs
-from checkpoint.commit import STAGING, together
+from checkpoint.commit import STAGING, as_it_is, save_as, together
 from checkpoint.errors import CheckpointError
 from checkpoint.lock import FolderLock
+from checkpoint.manifest import Manifest
 from checkpoint.reader import Checkpoint
 from checkpoint.retention import Retention
 from checkpoint.snapshot import Snapshot
@@ -17,6 +18,7 @@ from checkpoint.store import Store
 from trainer.arguments import TrainingArguments
 from trainer.callbacks.metrics import MetricsFile
 from trainer.config.schema import BadKey
+from trainer.engine.hosts import Hosts, KeepersPublish, find_hosts
 from trainer.engine.mirroring import Mirroring
 from trainer.logs import logger
 from trainer.runtime.ranks import Ranks
@@ -28,14 +30,23 @@ class RunFolder:
         self.store = Store(self.root.absolute(), Retention(args.save_total_limit, args.keep_every_steps))
         self.metrics = MetricsFile(self.store.root)
         self.is_open = False
-        self._ranks = ranks
+        self._args, self._ranks = args, ranks
+        # The folder counts as shared until it is opened. On separate disks, the keepers have `_hosts`.
+        self._is_keeper = ranks.is_leader
+        self._hosts: Hosts | None = None
         self._lock = FolderLock(self.store.root)
         self._mirror = Mirroring(args, self.store)
 
     def open(self) -> None:
         """Become the folder's one writer."""
-        if not self.is_open:
-            self._lead(self._take)
+        if self.is_open:
+            return
+        try:
+            self._find_disks()
+            self._keep(self._take)
+        except BaseException:
+            self._lock.release()
+            raise
         self.is_open = True
 
     def close(self, upload_seconds: float | None = None) -> None:
@@ -46,11 +57,14 @@ class RunFolder:
             self._lock.release()
 
     def record(self, event: str, **facts: Any) -> None:
-        if self._ranks.is_leader and self.is_open:
+        if self._is_keeper and self.is_open:
             self.store.journal.record(event, **facts)
 
     def fetch_from_mirror(self) -> None:
+        """Other hosts come first: they are nearer, and with their copy the run can go on without the mirror."""
+        self._keep(self._level_hosts)
         self._lead(self._mirror.restore)
+        self._keep(self._level_hosts)
 
     def start_mirror(self) -> None:
         self._lead(self._mirror.start)
@@ -72,11 +86,20 @@ class RunFolder:
         """Verified, and the same on every rank."""
 
         def find() -> str | None:
-            repair = self._mirror.repair if self.is_open else lambda path: False
+            repair = self._mirror.repair if self.is_open and self._ranks.is_leader else lambda path: False
             found = self.store.newest_sound(set_aside=self.is_open, at_most_step=at_most_step, repair=repair)
             return found.path.name if found else None
 
+        def level() -> None:
+            if self._hosts and self.is_open:
+                self._hosts.level(self.store, self._args.overwrite_output_dir, at_most_step)
+
+        self._keep(level)
         name = self._lead(find)
+        # The mirror may have mended the leader's copy.
+        self._keep(level)
+        if found := set(self._keep(lambda: name if self._ranks.is_leader else find())) - {name}:
+            raise CheckpointError(f"the hosts disagree: {self.root} has {name} on one, and {found.pop()} on another")
         return Checkpoint(self.root / name) if name else None
 
     def paddlenlp_checkpoints(self) -> list[Path]:
@@ -105,10 +128,10 @@ class RunFolder:
             if self.metrics.path.exists() and (later or not self.store.parent):
                 self._set_metrics_aside(keep=bool(self.store.parent))
 
-        self._lead(leave)
+        self._keep(leave)
 
     def set_aside(self, paths: list[Path]) -> None:
-        self._lead(lambda: [str(self.store.set_aside(path, "left-behind")) for path in paths])
+        self._keep(lambda: [str(self.store.set_aside(path, "left-behind")) for path in paths if path.exists()])
 
     def rewind_metrics(self, step: int) -> None:
         self._lead(lambda: self.metrics.rewind(step))
@@ -122,27 +145,64 @@ class RunFolder:
             if free < checkpoint_bytes * (most_kept - kept):
                 logger.warning("%s will fill up: %s, for up to %d. Set save_total_limit.", self.root, sizes, most_kept)
 
-        self._lead(check)
+        self._keep(check)
 
     def commit(self, snapshot: Snapshot) -> Path:
         """Write and publish a checkpoint. This may run on the writer's thread."""
-        crew = self._ranks.writer_crew
+        crew = KeepersPublish(self._ranks.writer_crew, self._is_keeper)
         together(crew, self.metrics.sync)
-        path = self.store.save(snapshot, crew)
-        if crew.is_leader:
+        path = self.store.save(snapshot, crew, self._complete)
+        if self._ranks.is_leader:
             self._mirror.committed()
         return path
+
+    def commit_elsewhere(self, snapshot: Snapshot, path: Path) -> None:
+        """Outside the run's numbering. Each disk that has a rank gets the whole checkpoint at `path`."""
+        _, is_keeper, hosts = find_hosts(self._ranks, path.absolute().parent)
+        crew = KeepersPublish(self._ranks.writer_crew, is_keeper)
+        save_as(snapshot, path, crew, hosts.complete if hosts else as_it_is)
 
     def tidy(self) -> None:
         """Prune. The checkpoints are safe whether or not this works."""
         try:
-            if self._ranks.is_leader:
+            if self._is_keeper:
                 self.store.tidy()
         except (OSError, CheckpointError) as error:
             logger.warning("could not prune %s: %s", self.root, error)
 
     def _lead(self, work: Callable[[], Any]) -> Any:
         return together(self._ranks, work if self._ranks.is_leader else lambda: None)[0]
+
+    def _keep(self, work: Callable[[], Any]) -> list[Any]:
+        """The results of `work` on each disk."""
+        results = together(self._ranks, lambda: [work()] if self._is_keeper else [])
+        return [result for each in results for result in each]
+
+    def _find_disks(self) -> None:
+        disks, self._is_keeper, self._hosts = find_hosts(self._ranks, self.store.root, self._cannot_write)
+        if disks > 1 and self._ranks.sharded and not self._args.mirror_dir:
+            raise BadKey(
+                "sharding",
+                f"needs a mirror_dir, because the hosts do not share {self.root}. Set one, or use a shared folder",
+            )
+        if disks > 1:
+            logger.info("%s is on %d separate disks; each keeps a whole copy of every checkpoint.", self.root, disks)
+
+    def _level_hosts(self) -> None:
+        """The newest checkpoint on every disk, with the best and the one that a rollback would need."""
+        if self._hosts and (newest := self._hosts.level(self.store, self._args.overwrite_output_dir)):
+            for step in (newest.best_step, newest.safe_step):
+                if step is not None:
+                    self._hosts.level(self.store, self._args.overwrite_output_dir, step)
+
+    def _complete(self, staging: Path, manifest: Manifest) -> Manifest:
+        if self._hosts is None:
+            return manifest
+        self._hosts.copy_metrics(self.store.root)
+        return self._hosts.complete(staging, manifest)
+
+    def _cannot_write(self, error: OSError) -> BadKey:
+        return BadKey("output_dir", f"cannot write to {self.root} ({error.strerror}); fix that or choose another")
 
     def _take(self) -> None:
         try:
@@ -152,10 +212,7 @@ class RunFolder:
             fs.retrying(lambda: probe.mkdir(exist_ok=True), probe)
             fs.remove(probe)
         except OSError as error:
-            self._lock.release()
-            raise BadKey(
-                "output_dir", f"cannot write to {self.root} ({error.strerror}); fix that or choose another"
-            ) from None
+            raise self._cannot_write(error) from None
 
     def _set_metrics_aside(self, keep: bool) -> None:
         if not keep:

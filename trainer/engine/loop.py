@@ -68,12 +68,12 @@ class Loop:
         state, watch = self.state, self.session.spike_watch
         self.events.fire("on_step_begin")
         watch.begin_step(state.global_step + 1, self.feed.span_of(step))
-        outcome = self.trainer.updater.run(step.batches, self.session.run_state, self._cast_votes)
+        outcome = self.trainer.updater.run(step.batches, self.session.run_state)
         if outcome.loss is not None and len(self.feed.skips) < self.args.max_rollbacks:
             watch.observe(state.global_step + 1, outcome.loss)
         self.feed.advance(step)
         self.trainer.count_step(outcome, step.end - step.start)
-        state.epoch, self._votes = self.feed.epochs_done, outcome.votes
+        state.epoch = self.feed.epochs_done
         tokens = sum(map(count_tokens, step.batches)) * self.session.ranks.size
         self.trainer.progress.step_done(outcome.loss or 0.0, time.perf_counter() - began, step.end - step.start, tokens)
         cadence.after_step(self.args, state, self.control)
@@ -90,9 +90,9 @@ class Loop:
                 self._end_epoch(epoch_is_over)
                 self._log_and_evaluate()
         is_over = control.should_training_stop and not control.should_evaluate
-        votes = self._agreed_votes()
+        votes = self._votes
         if not votes.writer_busy:
-            self.saver.wait()
+            self._wait_for_save()
         if is_over or votes.stop:
             self._save_and_wait()
         elif control.should_save or votes.save:
@@ -106,7 +106,7 @@ class Loop:
         if is_over:
             self.feed.next_epoch()
             self.state.epoch = self.feed.epochs_done
-            self.saver.is_current = False
+        self.saver.is_current = False
         cadence.after_epoch(self.args, self.control)
         self.control.should_training_stop |= self._is_out_of_data()
         self.events.fire("on_epoch_end")
@@ -115,9 +115,10 @@ class Loop:
         state, control = self.state, self.control
         if control.should_log and state.steps_since_log:
             row = {"loss": state.loss_since_log / state.steps_since_log, "learning_rate": state.last_learning_rate}
-            state.loss_since_log, state.steps_since_log = 0.0, 0
+            state.loss_since_log, state.steps_since_log, self.saver.is_current = 0.0, 0, False
             self.trainer.log({**row, "global_step": state.global_step, **self.feed.skipped_so_far()})
         control.should_log = False
+        self._agree()
         if control.should_evaluate and self._evaluated_step != state.global_step:
             self._may_interrupt = True
             try:
@@ -130,6 +131,7 @@ class Loop:
             if best.note_evaluation(self.args, state, metrics):
                 self.session.note_best_checkpoint()
                 control.should_save = True
+            self._agree()
         control.should_evaluate = False
 
     def should_interrupt_evaluation(self) -> bool:
@@ -141,12 +143,13 @@ class Loop:
         return bool(stop)
 
     def _save(self) -> None:
-        self.saver.wait()
+        self._wait_for_save()
+        self._votes = self._votes._replace(save=False)
         # With an evaluation still to come, the save that belongs after it stays due.
         self.control.should_save &= self.control.should_evaluate
         self.saver.start()
         if not self.args.async_save:
-            self.saver.wait()
+            self._wait_for_save()
 
     def _save_and_wait(self) -> None:
         self.saver.wait()
@@ -155,23 +158,26 @@ class Loop:
             self._save()
             self.saver.wait()
 
-    def _cast_votes(self) -> Votes:
-        """Several ranks vote in the step's one collective. A single process decides later, on fresher news."""
-        return self._own_votes() if self.session.ranks.size > 1 else Votes()
+    def _wait_for_save(self) -> None:
+        if self.saver.is_in_flight:
+            self.saver.wait()
+            # Callbacks have had their say in on_save.
+            self._agree()
 
-    def _agreed_votes(self) -> Votes:
-        if self.session.ranks.size == 1:
-            return self._own_votes()
-        votes, self._votes = self._votes, Votes(writer_busy=True)
-        return votes
-
-    def _own_votes(self) -> Votes:
-        requested = self.trainer.stop_requests.save_requested()
-        return Votes(
+    def _agree(self) -> None:
+        """What any rank wants, all do: a signal, a file, the clock or a callback may have reached only that one."""
+        flags = {name: bool(getattr(self.control, name)) for name in Votes._fields if name.startswith("should_")}
+        requested = self.trainer.stop_requests.save_requested() or self._votes.save
+        own = Votes(
             self._stop_vote(),
             requested or (self.trainer.progress.steps > 0 and self.saver.clock.is_due()),
             self.saver.is_busy,
+            stopped_by=self.state.stopped_by or "",
+            **flags,
         )
+        self._votes = votes = self.session.ranks.agree(own)
+        vars(self.control).update({name: getattr(votes, name) for name in flags})
+        self.state.stopped_by = votes.stopped_by or None
 
     def _stop_vote(self) -> int:
         progress = self.trainer.progress
@@ -207,9 +213,12 @@ class Loop:
                 folder.record("preempted", step=stop.step, reason=stop.reason)
                 folder.close(requests.seconds_left())
                 requests.preempted(stop.reason, self.session.ranks.is_leader)
+                self.session.ranks.leave_together()
                 raise
             except BaseException as error:
                 self._let_the_writer_finish()
+                # Memory may hold half a step, so another train() in this process goes back to a checkpoint.
+                self.session.resumer.memory_was_chosen(False)
                 folder.record("failed", step=self.state.global_step, error=f"{type(error).__name__}: {error}"[:2000])
                 upload_seconds[0] = requests.seconds_left()
                 raise
@@ -218,7 +227,8 @@ class Loop:
 
     def _open(self) -> None:
         session, state, folder = self.session, self.state, self.session.folder
-        if state.stopped_by and (not self.events.has(state.stopped_by) or "stopped_by" in self.args.allow_changes):
+        is_still_there = any(session.ranks.gather(self.events.has(state.stopped_by or "")))
+        if state.stopped_by and (not is_still_there or "stopped_by" in self.args.allow_changes):
             logger.info("%s had ended this run, and no longer does.", state.stopped_by)
             state.stopped_by = None
         is_finished = state.global_step >= state.max_steps or bool(state.stopped_by) or self._is_out_of_data()

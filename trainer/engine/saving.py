@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkpoint.background import Background
-from checkpoint.commit import check_replaceable, save_as, together
+from checkpoint.commit import check_replaceable, together
 from checkpoint.errors import NonFiniteState, SaveFailed, TornSnapshot
 from checkpoint.snapshot import Snapshot
 from trainer.callbacks.base import TrainerState
@@ -42,6 +42,11 @@ class Saver:
         self.is_current = False
         self.last_seconds = 0.0
         self._in_flight: _InFlight | None = None
+
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether a save has not been waited for yet. Unlike `is_busy`, this is the same on every rank."""
+        return self._in_flight is not None
 
     @property
     def is_busy(self) -> bool:
@@ -103,7 +108,7 @@ class Saver:
         self.wait()
         together(ranks, lambda: check_replaceable(path, True) if ranks.is_leader else None)
         try:
-            save_as(self._snapshot(path.absolute().parent, True), path, ranks.writer_crew)
+            self._folder.commit_elsewhere(self._snapshot(path.absolute().parent, True), path)
         finally:
             self._capture.release()
             self._files.clean_up()

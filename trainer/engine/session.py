@@ -20,6 +20,7 @@ from trainer.data.steps import Batching, MapReader, step_reader
 from trainer.engine import adopting, settings
 from trainer.engine.folder import RunFolder
 from trainer.engine.optimization import Schedule
+from trainer.engine.resizing import keep_global_batch
 from trainer.engine.resuming import Resumer
 from trainer.engine.run_state import Part, RunState
 from trainer.engine.saving import Saver
@@ -47,6 +48,8 @@ class Session:
         self.spike_watch = SpikeWatch(self.args.spike_patience)
         # The latest evaluation, and its step.
         self.evaluation: tuple[int, dict[str, float]] = (-1, {})
+        has_data = trainer.train_dataset is not None
+        self._batch = keep_global_batch(self.args, self.ranks, trainer.asked_to_resume_from, has_data)
         self._prepare_data(trainer)
         self._prepare_optimizer(trainer)
         self.saver = Saver(self.folder, self._snapshot, self.run_state.capture, trainer.files, self.events)
@@ -155,6 +158,7 @@ class Session:
         scheduler = trainer.lr_scheduler = trainer.lr_scheduler or own_scheduler(trainer.optimizer)
         self.scheduler_state = None if scheduler is None else SchedulerState(scheduler)
         self._settings = self._collect_settings(optimizer, sorted(trainability.frozen_at_start))
+        settings.check_ranks_agree(self.ranks.gather({**self._settings, "steps": self.state.max_steps}))
         trainer.model_wrapped = self.ranks.wrap_model(trainer.model_wrapped)
         trainer.optimizer = self.ranks.wrap_optimizer(trainer.optimizer)
         shared: dict[str, Part] = {
@@ -220,6 +224,7 @@ class Session:
             info={
                 "options": settings.keys_of(args, *settings.RECORDED),
                 "environment": self.environment(),
+                "batch": self._batch,
                 "base_model": self._settings["base_model"],
                 "origin": dict(self.resumer.origin),
                 "metrics": settings.as_json(self.evaluation[1]) if self.evaluation[0] == step else {},

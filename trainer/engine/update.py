@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from trainer.callbacks.divergence import Diverged
 from trainer.data.collate import to_tensors
 from trainer.data.labels import is_mean_over_all_positions
 from trainer.logs import logger
-from trainer.runtime.ranks import Tally, Votes
+from trainer.runtime.ranks import Tally
 from trainer.state.scaler import found_overflow
 from trainer.state.scheduler import steps_by_itself
 
@@ -27,7 +26,6 @@ class Outcome:
     # None if the step had no labelled item, or overflowed under fp16.
     loss: float | None
     learning_rate: float
-    votes: Votes
 
 
 class Updater:
@@ -47,12 +45,11 @@ class Updater:
         (weighted if scaler is None else scaler.scale(weighted)).backward()
         return weighted.detach()
 
-    def run(self, batches: list[Any], state: "RunState", votes: Callable[[], Votes] = Votes) -> Outcome:
+    def run(self, batches: list[Any], state: "RunState") -> Outcome:
         trainer = self._trainer
         self.in_progress = True
         try:
-            loss, items = self._accumulate(batches)
-            tally = trainer.ranks.reduce(Tally(loss, items, votes()), list(state.optimizer.parameters.values()))
+            tally = trainer.ranks.reduce(self._accumulate(batches), list(state.optimizer.parameters.values()))
             rate, is_finite = float(trainer.optimizer.get_lr()), math.isfinite(tally.loss)
             if not is_finite and not self._scale_can_shrink():
                 step = trainer.state.global_step + 1
@@ -61,9 +58,9 @@ class Updater:
         finally:
             state.optimizer.clear_gradients()
             self.weight, self.in_progress = 1.0, False
-        return Outcome(tally.loss if is_finite and tally.items else None, rate, tally.votes)
+        return Outcome(tally.loss if is_finite and tally.items else None, rate)
 
-    def _accumulate(self, batches: list[Any]) -> tuple[float, int]:
+    def _accumulate(self, batches: list[Any]) -> Tally:
         trainer = self._trainer
         counts = [trainer.count_items(batch) for batch in batches]
         positions = [trainer.labels.count_positions(batch) for batch in batches]
@@ -78,7 +75,8 @@ class Updater:
                 if count:
                     self.weight, self._share_of_positions = count / sum(counts), positions[number] / sum(positions)
                     losses.append(self._training_step(inputs, number))
-        return sum(map(float, losses)), sum(positions if self._by_positions else counts)
+        items = sum(positions if self._by_positions else counts)
+        return Tally(sum(map(float, losses)), items, 0 if items else sum(positions), self._by_positions)
 
     def _training_step(self, inputs: Any, number: int) -> paddle.Tensor:
         trainer, self._has_run_backward = self._trainer, False

@@ -3,13 +3,17 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import paddle
 
 from checkpoint.commit import Crew, Solo
 from trainer.arguments import TrainingArguments
 from trainer.logs import logger
+from trainer.runtime.process import die_with_launcher
+
+if TYPE_CHECKING:
+    from trainer.runtime.channel import Channel
 
 
 class Votes(NamedTuple):
@@ -19,15 +23,23 @@ class Votes(NamedTuple):
     stop: int = 0
     save: bool = False
     writer_busy: bool = False
+    # The fields of TrainerControl, which a callback may have set on one rank only, and who has stopped the run.
+    should_training_stop: bool = False
+    should_epoch_stop: bool = False
+    should_save: bool = False
+    should_evaluate: bool = False
+    stopped_by: str = ""
 
 
 @dataclass
 class Tally:
-    """A step before its update: the mean loss over its labelled items, their number, and the votes."""
+    """A step before its update: the mean loss over its labelled items, and their number."""
 
     loss: float
     items: int
-    votes: Votes
+    # Where the loss is a mean over all positions, those of a rank that had no labelled item count as well.
+    idle_positions: int = 0
+    by_positions: bool = False
 
 
 class Ranks:
@@ -49,7 +61,15 @@ class Ranks:
         return [value]
 
     def agree(self, votes: Votes) -> Votes:
+        """The one small collective of a step."""
         return votes
+
+    def leave_together(self) -> None:
+        """Wait for the others before a preempted run exits: a launcher stops them all when the first has ended."""
+
+    def channel_among(self, ranks: Sequence[int]) -> "Channel":
+        """For copies between hosts. Every rank has to ask for it."""
+        raise NotImplementedError
 
     def wrap_model(self, model: paddle.nn.Layer) -> paddle.nn.Layer:
         """What the forward pass calls. `model` may be wrapped already."""
@@ -72,6 +92,7 @@ class Ranks:
 
 
 def join_ranks(args: TrainingArguments) -> Ranks:
+    die_with_launcher()
     if args.world_size > 1:
         from trainer.runtime.distributed import DistributedRanks
 

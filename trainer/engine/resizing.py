@@ -1,0 +1,90 @@
+"""Keep a run's global batch when it comes back on another number of ranks.
+
+The length of an epoch and the schedule follow from the global batch, so this is decided before anything is built, from
+a glance at the manifest. Whatever it misses is still refused when the checkpoint is loaded.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from checkpoint.errors import CheckpointError
+from checkpoint.listing import Lister
+from checkpoint.manifest import Manifest, is_count, read_manifest
+from checkpoint.mirror import restore
+from checkpoint.mirror.remote import RemoteRun, with_manifests
+from checkpoint.mirror.workers import within
+from trainer.arguments import TrainingArguments
+from trainer.engine import settings
+from trainer.logs import logger
+from trainer.runtime.ranks import Ranks
+
+
+def keep_global_batch(args: TrainingArguments, ranks: Ranks, requested: Any, has_data: bool) -> dict[str, int]:
+    """Change the batch split in `args` if only the size has changed. Returns what a later start needs to do the same.
+
+    `requested` is what `train` or `resume` was told to resume from.
+    """
+    asked = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    facts = {"asked_per_rank": asked, "global": asked * ranks.size}
+    if not has_data or settings.is_allowed("global_batch_size", args.allow_changes):
+        return facts
+    recorded = _recorded(args, ranks, args.resume_from_checkpoint if requested is None else requested)
+    kept = recorded.get("global")
+    if recorded.get("asked_per_rank") != asked or not (kept and is_count(kept)) or kept == facts["global"]:
+        return facts
+    if kept % ranks.size:
+        fitting = ", ".join(str(size) for size in range(1, min(kept, 4 * ranks.size) + 1) if not kept % size)
+        raise settings.ChangeRefused(
+            f"the run has a global batch of {kept}, which {ranks.size} ranks cannot divide evenly. Start a number of "
+            f"ranks that can ({fitting}), or go on with a global batch of {facts['global']}, and another result, by "
+            f"--allow_changes {','.join([*args.allow_changes, 'global_batch_size'])}."
+        )
+    each = kept // ranks.size
+    micro_batch = next(size for size in range(args.per_device_train_batch_size, 0, -1) if not each % size)
+    args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, each // micro_batch
+    logger.info(
+        "Keeping the global batch of %d on %d rank(s): per_device_train_batch_size %d, gradient_accumulation_steps %d.",
+        *(kept, ranks.size, micro_batch, each // micro_batch),
+    )
+    return {**facts, "global": kept}
+
+
+def _recorded(args: TrainingArguments, ranks: Ranks, requested: Any) -> dict[str, Any]:
+    """The facts in the checkpoint that the run is going to resume from, the same on every rank."""
+    path = Path(requested).expanduser() if requested and not isinstance(requested, bool) else None
+    newest = _glance(ranks, args.local_process_index == 0, lambda: _newest_here(args))
+    if not newest and args.mirror_dir:
+        newest = _glance(ranks, ranks.is_leader, lambda: _newest_mirrored(args.mirror_dir or ""))
+    origin = _mapping(newest.get("origin"))
+    if path is not None and origin.get("resumed_from") not in (str(path.resolve()), path.resolve().name):
+        newest = _glance(ranks, ranks.is_leader, lambda: read_manifest(path))
+    elif path is None and args.overwrite_output_dir and requested is not True and not origin.get("overwrite"):
+        return {}
+    return _mapping(newest.get("batch"))
+
+
+def _glance(ranks: Ranks, looks: bool, find: Any) -> dict[str, Any]:
+    """The `info` of the latest manifest that any rank finds. Problems are left to the resume, which explains them."""
+    found = None
+    with contextlib.suppress(CheckpointError, OSError):
+        if looks and (manifest := find()):
+            found = [manifest.sequence, {name: manifest.info.get(name) for name in ("origin", "batch")}]
+    return max(filter(None, ranks.gather(found)), key=lambda each: each[0], default=(0, {}))[1]
+
+
+def _newest_here(args: TrainingArguments) -> Manifest | None:
+    return next((entry.manifest for entry in Lister(Path(args.output_dir)).scan().committed), None)
+
+
+def _newest_mirrored(url: str) -> Manifest | None:
+    remote = RemoteRun(url)
+
+    def find() -> Manifest | None:
+        return next((each.manifest for each in with_manifests(remote.scan().committed[:1])), None)
+
+    return within(restore.GLANCE_SECONDS, find, remote.url)
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,136 @@
+"""Several ranks on paddle.distributed: gloo on the CPU, NCCL for the tensors on GPUs."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from trainer.arguments import TrainingArguments
+from trainer.config.schema import BadKey
+from trainer.errors import ConfigError
+from trainer.logs import logger
+from trainer.runtime import network
+from trainer.runtime.channel import Channel
+from trainer.runtime.device import on_gpu
+from trainer.runtime.gloo_timeout import let_gloo_wait
+from trainer.runtime.gradients import average_gradients
+from trainer.runtime.ranks import Ranks, Tally, Votes
+
+
+class _World:
+    """The groups of this process. Every Trainer in it uses the same ones."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.lifeline = network.Lifeline()
+        self._channels: dict[tuple[Any, ...], Channel] = {}
+        master = network.master_address()
+        network.choose_interface(master)
+        if not paddle.distributed.is_initialized():
+            if rank:
+                network.wait_for(master)
+            with network.without_delays():
+                paddle.base.core.create_or_get_global_tcp_store()
+            os.environ["PADDLE_DISTRI_BACKEND"] = "nccl" if on_gpu() else "gloo"
+            # Paddle prints its flags, where results belong.
+            with contextlib.redirect_stdout(io.StringIO()), self.lifeline.adopting():
+                paddle.distributed.init_parallel_env()
+        if (backend := paddle.distributed.get_backend().lower()) == "gloo":
+            let_gloo_wait(0, rank, size)
+        logger.info("Running on %d ranks over %s.", size, backend)
+
+    def channel(self, purpose: str, ranks: Sequence[int]) -> Channel:
+        if (key := (purpose, *ranks)) not in self._channels:
+            self._channels[key] = Channel(list(ranks), self.lifeline)
+        return self._channels[key]
+
+
+_world = functools.cache(_World)
+
+
+class DistributedRanks(Ranks):
+    def __init__(self, args: TrainingArguments) -> None:
+        self.rank, self.size, self.sharded = args.process_index, args.world_size, bool(args.sharding)
+        if args.device.startswith("gpu:") and on_gpu():
+            raise BadKey("device", "would put every rank on one GPU; choose the GPUs with CUDA_VISIBLE_DEVICES")
+        self._world = _world(self.rank, self.size)
+        self._channel = self._world.channel("loop", range(self.size))
+        self.writer_crew = self._world.channel("writer", range(self.size))
+        self._wrappers: list[paddle.DataParallel] = []
+        self._synced: set[int] = set()
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._channel.gather(value)
+
+    def agree(self, votes: Votes) -> Votes:
+        return Votes(*map(max, zip(*self._channel.gather(list(votes), "votes"), strict=True)))
+
+    def leave_together(self) -> None:
+        with contextlib.suppress(network.PeerLost):
+            self._channel.gather(None, "leaving")
+
+    def channel_among(self, ranks: Sequence[int]) -> Channel:
+        return self._world.channel("copies", ranks)
+
+    def wrap_model(self, model: paddle.nn.Layer) -> paddle.nn.Layer:
+        """All ranks get the weights of rank 0."""
+        shapes = self.gather([[name, each.shape] for name, each in model.state_dict().items()])
+        if (odd := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None)) is not None:
+            raise ConfigError(f"rank {odd} has another model than rank 0; give every host the same files and settings")
+        if not isinstance(model, paddle.DataParallel):
+            with self._exchanging():
+                model = paddle.DataParallel(model)
+        self._wrappers = [each for each in model.sublayers(include_self=True) if isinstance(each, paddle.DataParallel)]
+        self._synced = set(map(id, model.parameters()))
+        return model
+
+    def wrap_optimizer(self, optimizer: Any) -> Any:
+        while hasattr(optimizer, "_inner_opt"):
+            if hasattr(optimizer, "_rank2params"):
+                raise ConfigError("the optimizer is sharded already; pass a bare one, and set sharding to stage1")
+            optimizer = optimizer._inner_opt
+        with self._exchanging():
+            # Such as a criterion's, which DataParallel has not seen.
+            for listed in getattr(optimizer, "_parameter_list", None) or []:
+                for parameter in listed["params"] if isinstance(listed, dict) else [listed]:
+                    if id(parameter) not in self._synced:
+                        paddle.distributed.broadcast(parameter.detach(), 0)
+        if not self.sharded:
+            return optimizer
+        from trainer.runtime.sharding import ShardedOptimizer
+
+        return ShardedOptimizer(optimizer, self._exchanging)
+
+    @contextlib.contextmanager
+    def local_gradients(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for wrapper in self._wrappers:
+                stack.enter_context(wrapper.no_sync())
+            yield
+
+    def reduce(self, tally: Tally, parameters: Sequence[paddle.Tensor]) -> Tally:
+        with self._exchanging():
+            return average_gradients(tally, parameters, self.rank, self.size)
+
+    def share_of(self, sizes: Mapping[str, int]) -> set[str]:
+        if self.sharded:
+            return set(sizes)
+        loads, own = [0] * self.size, set()
+        for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+            # Among equals the highest rank, since rank 0 also writes the model.
+            rank = min(reversed(range(self.size)), key=loads.__getitem__)
+            loads[rank] += sizes[name]
+            if rank == self.rank:
+                own.add(name)
+        return own
+
+    @contextlib.contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        """For collectives on groups that may be NCCL's, or that the user's script has opened."""
+        with self._world.lifeline.needed(), self._world.lifeline.noticing_loss():
+            yield
+            if on_gpu():
+                paddle.device.current_stream().synchronize()

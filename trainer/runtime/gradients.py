@@ -1,0 +1,96 @@
+"""Average the ranks' gradients once a step, each weighted by its labelled items.
+
+DataParallel's own reducer would weight ranks alike, wait for a rank that has no micro-batch in an epoch's short last
+step, and give zeros where one process has no gradient at all.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import paddle
+
+from trainer.runtime.ranks import Tally
+
+_BUCKET_ITEMS = 8 << 20
+_TALLY = struct.Struct("<dqq?")
+
+
+@paddle.no_grad()
+def average_gradients(own: Tally, parameters: Sequence[paddle.Tensor], rank: int, size: int) -> Tally:
+    """The tallies, and which parameters have a gradient anywhere, ride at the end of the first bucket."""
+    trained = [each for each in parameters if not each.stop_gradient]
+    whole, is_used = None, {}
+    for bucket in _buckets(trained):
+        dtype = _summed_as(bucket[0]) if bucket else paddle.float32
+        parts = [_flat_gradient(each, dtype) for each in bucket]
+        if whole is None:
+            report = _report(own, trained, rank, size)
+            parts.append(paddle.zeros([len(report)], dtype))
+        flat = paddle.concat(parts).scale_(float(own.items))
+        if whole is None:
+            flat[-len(report) :] = paddle.to_tensor(report, dtype)
+        paddle.distributed.all_reduce(flat)
+        if whole is None:
+            reports = flat[-len(report) :].numpy()
+            whole = _sum_of_tallies(reports[len(trained) :])
+            is_used = dict(zip(map(id, trained), reports, strict=False))
+        flat.scale_(1 / max(1, whole.items))
+        start = 0
+        for parameter in bucket:
+            end = start + math.prod(parameter.shape)
+            if is_used[id(parameter)]:
+                _set_gradient(parameter, flat._slice(start, end).reshape(parameter.shape).astype(parameter.dtype))
+            start = end
+    assert whole is not None
+    return whole
+
+
+def _report(own: Tally, trained: list[paddle.Tensor], rank: int, size: int) -> np.ndarray:
+    """A tally goes byte by byte into this rank's own row, so that the sum carries it exactly."""
+    tallies = np.zeros((size, _TALLY.size), np.float32)
+    tallies[rank] = list(_TALLY.pack(own.loss, own.items, own.idle_positions, own.by_positions))
+    return np.concatenate([[each._grad_ivar() is not None for each in trained], tallies.ravel()], dtype=np.float32)
+
+
+def _sum_of_tallies(rows: np.ndarray) -> Tally:
+    tallies = [Tally(*fields) for fields in _TALLY.iter_unpack(rows.astype(np.uint8).tobytes())]
+    items = sum(each.items for each in tallies)
+    if any(each.by_positions for each in tallies):
+        items += sum(each.idle_positions for each in tallies)
+    return Tally(sum(each.loss * each.items for each in tallies) / max(1, items), items)
+
+
+def _buckets(parameters: list[paddle.Tensor]) -> Iterator[list[paddle.Tensor]]:
+    bucket: list[paddle.Tensor] = []
+    items = 0
+    for parameter in parameters:
+        count = math.prod(parameter.shape)
+        if bucket and (items + count > _BUCKET_ITEMS or _summed_as(parameter) != _summed_as(bucket[0])):
+            yield bucket
+            bucket, items = [], 0
+        bucket.append(parameter)
+        items += count
+    yield bucket
+
+
+def _summed_as(parameter: paddle.Tensor) -> paddle.dtype:
+    """Half precision would overflow when it is multiplied by a count."""
+    return paddle.float64 if parameter.dtype == paddle.float64 else paddle.float32
+
+
+def _flat_gradient(parameter: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    gradient = parameter._grad_ivar()
+    if gradient is None:
+        return paddle.zeros([math.prod(parameter.shape)], dtype)
+    if gradient.is_selected_rows():
+        # That of a sparse embedding.
+        rows = paddle.to_tensor(gradient.rows(), "int64")
+        values = gradient._get_tensor_from_selected_rows()
+        gradient = paddle.scatter(paddle.zeros_like(parameter), rows, values, overwrite=False)
+    return gradient.astype(dtype).reshape([-1])
+
+
+def _set_gradient(parameter: paddle.Tensor, value: paddle.Tensor) -> None:
+    parameter._copy_gradient_from(value)
