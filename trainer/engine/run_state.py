@@ -56,10 +56,10 @@ class RunState:
         self._own: dict[str, Part] = {"registered": registered, "callbacks": callbacks, "rng": rng.RandomState()}
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = {"model": self.model.tensors(), "optimizer": self.optimizer.slots()}
+        tensors: dict[str, Any] = {"optimizer": self.optimizer.slots()}
         if self.ema is not None:
             tensors["ema"] = self.ema.averages
-        return {**map_leaves(to_array, tensors), **self._small_state()}
+        return {"model": self.model.arrays(), **map_leaves(to_array, tensors), **self._small_state()}
 
     def plan(self, state: Mapping[str, Any], strict: bool, new_parameters: set[str] | None = None) -> Plan:
         """Check `state` against the live tensors. A part that it lacks altogether is left as it is."""

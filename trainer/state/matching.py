@@ -7,9 +7,10 @@ from typing import Any
 
 import paddle
 
+from checkpoint.tensors import StoredTensor
 from trainer.errors import StateMismatch
 from trainer.logs import logger
-from trainer.state.memory import Source, as_source, misfit
+from trainer.state.memory import Source, as_source, misfit, to_array
 
 _MOST_NAMED = 12
 
@@ -24,12 +25,17 @@ class Plan:
 
     def match(self, part: str, live: Mapping[str, paddle.Tensor], saved: Mapping[str, Any]) -> None:
         self.compare_names(part, live, saved)
+        by_tensor: dict[int, dict[str, Source]] = {}
         for name, tensor in live.items():
             if name in saved:
                 source = as_source(saved[name])
                 if problem := misfit(tensor, source):
                     self.problems.append(f"{part}: {name} {problem}")
-                self.pairs.append((tensor, source))
+                else:
+                    by_tensor.setdefault(id(tensor), {})[name] = source
+        for sources in by_tensor.values():
+            tensor = live[next(iter(sources))]
+            self.pairs.append((tensor, self._one_value(part, tensor, sources)))
 
     def compare_names(self, part: str, live: Collection[str], saved: Collection[str]) -> None:
         missing = [name for name in live if name not in saved]
@@ -46,11 +52,26 @@ class Plan:
             for problem in found:
                 logger.warning(problem)
 
+    def _one_value(self, part: str, tensor: paddle.Tensor, sources: dict[str, Source]) -> Source:
+        """Of a tied weight's values, the one that was edited. Two different edits are a problem."""
+        first, *others = sources.values()
+        if all(other is first for other in others):
+            return first
+        edits = {_content(source): source for source in sources.values()}
+        edits.pop(_content(to_array(tensor)), None)
+        if len(edits) > 1:
+            self.problems.append(f"{part}: {_some(list(sources))} are one tied weight here, but their values differ")
+        return next(iter(edits.values()), first)
+
     def raise_problems(self, source: str) -> None:
         if self.problems:
             raise StateMismatch(
                 f"{source} does not fit, and nothing was loaded:\n  {_some(self.problems, chr(10) + '  ')}"
             )
+
+
+def _content(source: Source) -> bytes:
+    return (source.read() if isinstance(source, StoredTensor) else source).tobytes()
 
 
 def _some(items: list[str], separator: str = ", ") -> str:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 import xxhash
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
@@ -35,6 +36,13 @@ class ModelState:
     def tensors(self) -> dict[str, paddle.Tensor]:
         """Parameters and persistent buffers, live. A tied weight appears under each of its names."""
         return {self._structural(key): tensor for key, tensor in self.model.state_dict().items()}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Copies. A tied weight's names share one, so that an edit under either name holds."""
+        tensors = self.tensors()
+        unique, aliases = split_tied(tensors)
+        copies = {name: to_array(tensor) for name, tensor in unique.items()}
+        return {name: copies[aliases.get(name, name)] for name in tensors}
 
     def saved_tensors(self) -> dict[str, paddle.Tensor]:
         tensors = self.tensors()

@@ -286,3 +286,19 @@ def test_a_run_goes_on_once_the_callback_that_stopped_it_is_gone(tmp_path, runs)
         assert steps_saved(tmp_path / "run")[-1] == reached
     run_toy(tmp_path / "run")
     assert_same_run(tmp_path / "run", runs / "straight")
+
+
+def test_training_again_after_an_error_in_the_middle_of_a_step(tmp_path, runs):
+    class FailsOnce(TrainerCallback):
+        failed = False
+
+        def on_optimizer_begin(self, args, state, control, **kwargs):
+            if state.global_step == 12 and not self.failed:
+                self.failed = True
+                raise MemoryError
+
+    trainer = toy.make_trainer(tmp_path / "run", callbacks=[FailsOnce()])
+    with pytest.raises(MemoryError):
+        trainer.train()
+    trainer.train()
+    assert_same_run(tmp_path / "run", runs / "straight")

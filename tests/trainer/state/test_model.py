@@ -122,3 +122,20 @@ def test_a_toy_bert_with_lamb_and_frozen_weights(tmp_path, shard):
     stored = [key for file in path.glob("model*.safetensors") for key in load_file(file)]
     assert "cls.predictions.decoder.weight" not in stored and "bert.embeddings.word_embeddings.weight" in stored
     assert {file.suffix for file in path.iterdir()} == {".json", ".safetensors"}
+
+
+def test_an_edit_to_a_tied_weight_holds_under_either_name(tmp_path):
+    net = toy.Net()
+    net.right.weight = net.left.weight
+    trainer = toy.make_trainer(tmp_path, model=net)
+    for value, name in enumerate(["left.weight", "right.weight"]):
+        state = trainer.state_dict()
+        state["model"][name][0, 0] = value
+        trainer.load_state_dict(state)
+        assert net.left.weight[0, 0] == value
+        state["model"][name] = state["model"][name] + 5
+        trainer.load_state_dict(state)
+        assert net.left.weight[0, 0] == value + 5
+    state["model"]["left.weight"], state["model"]["right.weight"] = np.float32([np.zeros((8, 8)), np.ones((8, 8))])
+    with pytest.raises(StateMismatch, match="one tied weight"):
+        trainer.load_state_dict(state)
