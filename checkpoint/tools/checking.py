@@ -9,6 +9,7 @@ from checkpoint.manifest import MANIFEST
 from checkpoint.mirror.redaction import redact
 from checkpoint.tools.errors import Vanished
 from checkpoint.tools.locate import locate
+from checkpoint.tools.runs import LOOKS
 from checkpoint.tools.source import Source
 
 
@@ -30,10 +31,16 @@ def verify(where: str) -> Iterator[Finding]:
     if isinstance(found, Source):
         yield _finding(found)
         return
-    holdings = found.scan()
-    if not holdings.committed and not holdings.broken:
-        raise NotACheckpoint(f"{found.where} has no checkpoint to verify")
-    yield from map(_finding, holdings.committed)
+    for _ in range(LOOKS):
+        holdings = found.scan()
+        if not holdings.committed and not holdings.broken:
+            raise NotACheckpoint(f"{found.where} has no checkpoint to verify")
+        results = set()
+        for finding in map(_finding, holdings.committed):
+            results.add(finding.result)
+            yield finding
+        if results != {"pruned"}:
+            break
     yield from (Finding(place, "damaged", {MANIFEST: problem}) for place, problem in holdings.broken.items())
 
 

@@ -10,7 +10,7 @@ from checkpoint.listing import is_paddlenlp_checkpoint, step_in_name
 from checkpoint.lock import LOCK
 from checkpoint.manifest import MANIFEST, read_manifest
 from checkpoint.mirror.layout import JOB
-from checkpoint.tools.runs import LocalRun, Run
+from checkpoint.tools.runs import LOOKS, LocalRun, Run
 from checkpoint.tools.source import LocalSource, Source
 
 logger = logging.getLogger("checkpoint")
@@ -53,7 +53,10 @@ def open_checkpoint(where: str | os.PathLike) -> Source:
 
 
 def newest_of(run: Run, count: int) -> list[Source]:
-    holdings = run.scan()
+    for _ in range(LOOKS):
+        holdings = run.scan()
+        if all(each.hold() for each in holdings.committed[:count]):
+            break
     for problem in holdings.broken.values():
         logger.warning("a checkpoint is passed over: %s", problem)
     if not holdings.committed:

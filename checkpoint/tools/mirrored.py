@@ -30,7 +30,7 @@ class MirrorRun(Run):
         if not self._remote.jobs():
             raise NotACheckpoint(f"there is no mirror at {self.where}: no run has uploaded to it")
 
-    def scan(self) -> Holdings:
+    def _look(self) -> Holdings:
         committed, holdings = self._remote.scan().committed, Holdings([])
         sound = set(with_manifests(committed))
         for each in committed:

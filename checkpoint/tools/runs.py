@@ -12,6 +12,9 @@ from checkpoint.errors import FolderBusy
 from checkpoint.listing import Lister
 from checkpoint.tools.source import LocalSource, Source
 
+# How often to try to catch a run that prunes as fast as it saves.
+LOOKS = 5
+
 
 @dataclass
 class Holdings:
@@ -28,8 +31,16 @@ class Run(ABC):
     where: str
     is_mirror: bool
 
+    def scan(self) -> Holdings:
+        for _ in range(LOOKS):
+            holdings = self._look()
+            # Otherwise a live run may have pruned or replaced a checkpoint under this look.
+            if holdings.committed and not holdings.broken:
+                break
+        return holdings
+
     @abstractmethod
-    def scan(self) -> Holdings: ...
+    def _look(self) -> Holdings: ...
 
     @abstractmethod
     def rows(self, name: str) -> list[dict[str, Any]]:
@@ -50,14 +61,10 @@ class LocalRun(Run):
     is_mirror = False
 
     def __init__(self, root: Path) -> None:
-        self.root, self.where = root, str(root)
+        self.root, self.where, self._lister = root, str(root), Lister(root)
 
-    def scan(self) -> Holdings:
-        lister = Lister(self.root)
-        listing = lister.scan()
-        if listing.broken or not listing.committed:
-            # A live run may have pruned or replaced a checkpoint under the first look.
-            listing = lister.scan()
+    def _look(self) -> Holdings:
+        listing = self._lister.scan()
         foreign = dict.fromkeys(map(str, listing.paddlenlp), "written by PaddleNLP's Trainer")
         foreign.update(dict.fromkeys(map(str, listing.other), "not a full checkpoint of this run"))
         return Holdings(

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,7 +29,12 @@ class Source(ABC):
         self.where, self.manifest = where, manifest
 
     def __enter__(self) -> "Source":
+        self.hold()
         return self
+
+    def hold(self) -> bool:
+        """Keep it readable through a pruning, where that can be done. False if it is known to be too late."""
+        return True
 
     @abstractmethod
     def __exit__(self, *_: object) -> None: ...
@@ -114,20 +120,20 @@ class LocalSource(Source):
     def __init__(self, path: Path, manifest: Manifest) -> None:
         super().__init__(str(path), manifest)
         self.path = path
+        # An open file outlasts its name.
         self._pinned: dict[str, int] = {}
+        weakref.finalize(self, _close_all, self._pinned)
 
-    def __enter__(self) -> "LocalSource":
-        """Open every file now. They then stay readable, however soon a live run prunes the checkpoint."""
+    def hold(self) -> bool:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         for name in self.manifest.files.keys() - self._pinned.keys():
             with contextlib.suppress(DamagedCheckpoint, OSError), self._opened(name) as descriptor:
                 if descriptor < most:
                     self._pinned[name] = os.dup(descriptor)
-        return self
+        return len(self._pinned) == len(self.manifest.files) or self._is_still_there()
 
     def __exit__(self, *_: object) -> None:
-        while self._pinned:
-            os.close(self._pinned.popitem()[1])
+        _close_all(self._pinned)
 
     def _opened(self, name: str) -> contextlib.AbstractContextManager[int]:
         if name in self._pinned:
@@ -149,3 +155,8 @@ class LocalSource(Source):
             return read_manifest(self.path).to_bytes() == self.manifest.to_bytes()
         except (DamagedCheckpoint, OSError):
             return False
+
+
+def _close_all(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])

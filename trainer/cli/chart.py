@@ -18,7 +18,7 @@ from trainer.logs import printable
 Curve = dict[int, float]
 
 _TRAIN, _EVAL, _RATE, _SAVE, _RESTART, _ROLLBACK = "#2563a8", "#e07b14", "#555f6b", "#2e8b57", "#7b52ab", "#cc3333"
-_EVAL_LOSSES = {"eval_ema_loss": ("EMA", "#c9a227"), "eval_loss": ("evaluation", _EVAL)}
+_EVAL_LOSSES = {"eval_ema_loss": ("EMA", "#17a2a2"), "eval_loss": ("evaluation", _EVAL)}
 _MOST_METRIC_PANELS = 3
 _NOT_A_RESULT = ("_runtime", "_per_second", "_samples", "_perplexity", "_ppl")
 # Above this many points, the loss is drawn faint under its running mean.

@@ -3,8 +3,10 @@ import os
 import pytest
 
 from checkpoint.commit import discard
+from checkpoint.tools import checking
 from checkpoint.tools.errors import Vanished
 from checkpoint.tools.locate import open_checkpoint
+from checkpoint.tools.runs import LocalRun
 from tests.checkpoint.tools.builders import flip_last_byte, save
 
 
@@ -48,3 +50,27 @@ def test_each_kind_of_damage_is_named(tmp_path):
     }
     assert damaged.keys() == expected.keys()
     assert all(words in damaged[name] for name, words in expected.items())
+
+
+@pytest.fixture
+def overtaken(tmp_path, monkeypatch):
+    """A run that saves step 2 and prunes step 1 just after the first look."""
+    first, scan = save(tmp_path, 1), LocalRun.scan
+
+    def scan_and_go_on(run):
+        holdings = scan(run)
+        if first.exists():
+            save(tmp_path, 2)
+            discard(first)
+        return holdings
+
+    monkeypatch.setattr(LocalRun, "scan", scan_and_go_on)
+    return tmp_path
+
+
+def test_the_newest_of_a_live_run_is_looked_for_again(overtaken):
+    assert open_checkpoint(overtaken).step == 2
+
+
+def test_verify_looks_again_when_all_that_it_saw_is_gone(overtaken):
+    assert [each.result for each in checking.verify(str(overtaken))] == ["pruned", "sound"]

@@ -9,7 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoint.tools.builders import flip_last_byte, make_run, save, write_events
+from tests.support.runs import KILLED, run_toy
 from tests.trainer.cli import invoking
+from trainer.errors import EXIT_PREEMPTED
 
 pdtrain = invoking.pdtrain
 
@@ -142,3 +144,20 @@ def test_heavy_libraries_stay_unloaded(tmp_path, command, needs):
     # Typer itself loads pydantic to read any argument, so our own use of it shows as trainer.arguments.
     heavy |= {"pydantic"} if command == "--help" else set()
     assert heavy.intersection(done.stderr.split()) == set(needs.split())
+
+
+def test_a_real_run_that_was_killed_and_preempted(pdtrain, tmp_path):
+    run, straight = tmp_path / "run", tmp_path / "straight"
+    run_toy(run, KILLED, kill={"step": 8, "wait_for": 5})
+    assert pdtrain("status", run, "--json").json["state"] == "killed"
+    run_toy(run, EXIT_PREEMPTED, kill={"step": 12, "name": "SIGTERM"})
+    assert "preempted (SIGTERM)" in pdtrain("status", run).out
+    run_toy(run, save_total_limit=1)
+    status = pdtrain("status", run, "--json").json
+    assert [status[key] for key in ("state", "step", "restarts", "kills")] == ["finished", 20, 2, 1]
+    assert 0 < status["training_share"] < 1
+    assert [(each["step"], each["kept_as"]) for each in pdtrain("list", run, "--json").json] == [(20, ["newest"])]
+    run_toy(straight)
+    assert pdtrain("diff", run, straight).code == 0
+    run_toy(tmp_path / "other", learning_rate=0.02)
+    assert "learning_rate  0.01 -> 0.02" in pdtrain("diff", run, tmp_path / "other").out
