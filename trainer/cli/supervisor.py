@@ -46,8 +46,9 @@ class Supervisor:
                 fruitless = fruitless + 1 if restarts and step == before else 0
                 ending = f"The run {describe_exit(code)}"
                 if self._stopping.is_set():
-                    logger.error("%s after it was asked to stop.", ending)
-                    break
+                    logger.error("%s after it was asked to stop, and may not have saved.", ending)
+                    slurm.requeue(self._reason(), step != first_step)
+                    return EXIT_FAILED
                 if restarts == self._max_restarts:
                     return _give_up(f"{ending}, and max_restarts ({restarts}) is used up")
                 if fruitless == len(DELAYS):
@@ -60,9 +61,8 @@ class Supervisor:
                 restarts += 1
                 logger.warning("%s. Restart %d of %d in %g s.", ending, restarts, self._max_restarts, DELAYS[fruitless])
                 self._stopping.wait(DELAYS[fruitless])
-            reason = max((number.name for number in self._signals.copy()), key=REASONS.index, default="max_runtime")
-            logger.info("Stopped (%s). Run the same command to resume from the newest checkpoint.", reason)
-            slurm.requeue(reason, step != first_step)
+            logger.info("Stopped (%s). Run the same command to resume from the newest checkpoint.", self._reason())
+            slurm.requeue(self._reason(), step != first_step)
             return EXIT_PREEMPTED
 
     def _attempt(self) -> int | None:
@@ -83,6 +83,9 @@ class Supervisor:
                 self._child.send_signal(number)
             self._signals.add(number)
             self._stopping.set()
+
+    def _reason(self) -> str:
+        return max((number.name for number in self._signals.copy()), key=REASONS.index, default="max_runtime")
 
     def _newest_step(self) -> int | None:
         with contextlib.suppress(OSError, CheckpointError):

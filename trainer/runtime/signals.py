@@ -10,7 +10,6 @@ from types import FrameType
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _OUTLAST_SECONDS = 5.0
-_POLL_SECONDS = 0.1
 
 # Takes the signal, and whether the terminal sent it, in which case the whole foreground group has it.
 Listener = Callable[[signal.Signals, bool], None]
@@ -24,13 +23,17 @@ def received_by(listener: Listener) -> Iterator[None]:
     A handler would not do: importing Paddle replaces the one for SIGTERM, and none runs during a long call into C.
     Child processes inherit the block, so one that enters this too misses nothing that was sent while it started.
     """
-    over, seen = threading.Event(), set()
+    is_over, ending, seen = False, threading.Lock(), set()
 
     def receive() -> None:
-        while not over.is_set():
-            if info := signal.sigtimedwait(SIGNALS, _POLL_SECONDS):
-                seen.add(info.si_signo)
-                _listeners[-1](signal.Signals(info.si_signo), info.si_code > 0)
+        while True:
+            # Not sigtimedwait, which returns garbage after the process has been suspended for longer than its timeout.
+            info = signal.sigwaitinfo(SIGNALS)
+            with ending:
+                if is_over:
+                    return
+            seen.add(info.si_signo)
+            _listeners[-1](signal.Signals(info.si_signo), info.si_code > 0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     thread = threading.Thread(target=receive, name="signal-receiver", daemon=True)
@@ -39,7 +42,10 @@ def received_by(listener: Listener) -> Iterator[None]:
         try:
             yield
         finally:
-            over.set()
+            with ending:
+                is_over = True
+                if thread.is_alive():
+                    signal.pthread_kill(thread.ident or 0, signal.SIGUSR1)
             thread.join()
             for number in seen | (signal.sigpending() & set(SIGNALS)):
                 signal.signal(number, outlast(number, signal.getsignal(number)))
