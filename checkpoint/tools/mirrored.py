@@ -10,16 +10,18 @@ from checkpoint.errors import DamagedCheckpoint, NotACheckpoint
 from checkpoint.listing import step_in_name
 from checkpoint.manifest import MANIFEST
 from checkpoint.mirror.backend import BLOCK
-from checkpoint.mirror.errors import MissingObject
+from checkpoint.mirror.errors import BadMirror, MissingObject
 from checkpoint.mirror.remote import RemoteCheckpoint, RemoteRun, find_checkpoint, redact, with_manifests
 from checkpoint.tools.runs import Holdings, Run
 from checkpoint.tools.source import FILES_AT_ONCE, Source
 
 
 def locate_in_mirror(url: str) -> Run | Source:
-    if step_in_name(os.path.basename(redact(url).rstrip("/"))) is not None:
-        return RemoteSource(find_checkpoint(url))
-    return MirrorRun(url)
+    is_checkpoint = step_in_name(os.path.basename(redact(url).rstrip("/"))) is not None
+    try:
+        return RemoteSource(find_checkpoint(url)) if is_checkpoint else MirrorRun(url)
+    except BadMirror as error:
+        raise NotACheckpoint(str(error)) from None
 
 
 class MirrorRun(Run):

@@ -90,3 +90,8 @@ def test_show_fetches_little_and_export_in_few_requests(pdtrain, tmp_path, url, 
     assert len(requests) < 40
     pdtrain("export", tmp_path / "run", tmp_path / "here")
     assert pdtrain("diff", tmp_path / "there", tmp_path / "here").code == 0
+
+
+def test_an_unusable_url_is_bad_input_and_keeps_its_secret(pdtrain):
+    outcome = pdtrain("list", "nosuchscheme://me:hunter22@bucket/run")
+    assert outcome.code == 2 and "nosuchscheme://bucket/run" in outcome.err and "hunter22" not in outcome.err
