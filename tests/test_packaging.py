@@ -48,7 +48,7 @@ def test_the_wheel_is_typed_and_holds_only_the_packages(built):
     ],
 )
 def test_install_init_run_and_verify(built, tmp_path, source, python):
-    requirement = f"paddle-trainer[cpu] @ git+{ROOT.as_uri()}" if source == "git" else f"{built[source]}[cpu]"
+    requirement = f"paddle-trainer[cpu] @ git+file://localhost{ROOT}" if source == "git" else f"{built[source]}[cpu]"
     call(python, "-m", "venv", "env", cwd=tmp_path)
     try:
         call("env/bin/pip", "install", "--no-compile", requirement, cwd=tmp_path)
