@@ -1,6 +1,7 @@
 """A mirror on S3: flat listings, uploads in parallel parts, and the cleaning of parts that a kill left."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,9 @@ class S3Backend(FsspecBackend):
             import s3fs  # noqa: F401
         except ImportError:
             raise BadMirror('an s3:// URL needs the s3 extra: pip install "paddle-trainer[s3]"') from None
+        # Paddle opens the root logger to their chatter, and at the debug level they print signed requests.
+        for library in map(logging.getLogger, ("botocore", "aiobotocore", "s3fs")):
+            library.setLevel(library.level or logging.WARNING)
         super().__init__(redact(url))
         self._url_secrets, self._login = secrets_in_url(url), login_of(url)
         self._bucket, _, root = self.url.partition("://")[2].partition("/")

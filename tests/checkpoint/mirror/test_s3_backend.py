@@ -1,3 +1,4 @@
+import logging
 import os
 from urllib.parse import quote
 
@@ -68,6 +69,7 @@ def test_wrong_keys_are_not_an_empty_mirror(job, name):
 
 @pytest.mark.parametrize("written", [SECRET, quote(SECRET, safe="")])
 def test_keys_in_the_url_work_and_are_written_nowhere(job, url, server, log, written):
+    log.set_level(logging.DEBUG)
     del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     first = job("a", url.replace("://", f"://{KEY}:{written}@")).begin().mirror(1).finish()
     client = server.client()
