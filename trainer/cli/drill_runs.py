@@ -1,7 +1,6 @@
 """The runs of a drill: one straight, one with kills, and if they differ, another straight one."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import subprocess
@@ -48,7 +47,7 @@ class Drill:
     def _run(self, name: str, message: str, **kills: int) -> Trace:
         """Start the job, and start it again after each kill that was ordered."""
         logger.info(message)
-        orders = dataclasses.replace(Orders(str(self._folder / name), self._steps), **kills)
+        orders = Orders(str(self._folder / name), self._steps, **kills)
         os.mkdir(orders.scratch)
         kills_seen = 0
         while True:

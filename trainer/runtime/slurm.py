@@ -21,7 +21,7 @@ def job_id() -> str | None:
 
 
 def end_time(may_ask: bool) -> float | None:
-    """In seconds since the epoch. Slurm before 23.02 does not put it in the environment."""
+    """In seconds since the epoch. Slurm 22.05, for one, does not put it in the environment."""
     text = os.environ.get("SLURM_JOB_END_TIME", "")
     if not text.isdecimal() and may_ask and (job := job_id()):
         facts = _describe(job)

@@ -1,0 +1,1 @@
+from tests.support.slurm import cluster, daemons  # noqa: F401
