@@ -51,6 +51,12 @@ class _World:
 _world = functools.cache(_World)
 
 
+class _DataParallel(paddle.DataParallel):
+    def init_reducer(self) -> None:
+        """`reduce` does its job. Even idle, its hooks keep old gradients alive, and crash on a sparse one."""
+        self.grad_need_sync = False
+
+
 class DistributedRanks(Ranks):
     def __init__(self, args: TrainingArguments) -> None:
         self.rank, self.size, self.sharded = args.process_index, args.world_size, bool(args.sharding)
@@ -82,8 +88,11 @@ class DistributedRanks(Ranks):
             raise ConfigError(f"rank {odd} has another model than rank 0; give every host the same files and settings")
         if not isinstance(model, paddle.DataParallel):
             with self._exchanging():
-                model = paddle.DataParallel(model)
+                model = _DataParallel(model)
         self._wrappers = [each for each in model.sublayers(include_self=True) if isinstance(each, paddle.DataParallel)]
+        wrapped_by_user = (each for each in self._wrappers if not isinstance(each, _DataParallel))
+        if any(getattr(layer, "_sparse", False) for each in wrapped_by_user for layer in each.sublayers()):
+            raise ConfigError("DataParallel cannot accumulate a sparse embedding's gradient; pass the model bare")
         self._synced = set(map(id, model.parameters()))
         return model
 

@@ -1,0 +1,59 @@
+"""Launch runs as a user would, and watch their processes."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+
+
+def toy_command(output_dir, **options):
+    return [sys.executable, "-m", "tests.support.toy", json.dumps({"output_dir": str(output_dir), **options})]
+
+
+def launcher(command, nproc, **place):
+    """`launch` in a process of its own, as `pdtrain run --nproc` calls it."""
+    program = "import json, sys; from trainer.cli.launch import launch; sys.exit(launch(**json.loads(sys.argv[1])))"
+    return [sys.executable, "-c", program, json.dumps({"command": command, "nproc": nproc, **place})]
+
+
+class Running:
+    def __init__(self, command, log, **options):
+        self._log = Path(log)
+        with self._log.open("w") as file:
+            self.process = subprocess.Popen(command, **{"stdout": file, "stderr": file, **options})
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def until(self, condition):
+        wait_until(lambda: condition() or self.process.poll() is not None)
+        assert condition(), self.log
+
+    def ends_with(self, code, timeout=240):
+        assert self.process.wait(timeout) == code, self.log
+        return self.log
+
+
+def wait_until(condition, timeout=240):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
