@@ -309,7 +309,7 @@ class Trainer(PaddleNLPMethods):
 
     def training_step(self, model: paddle.nn.Layer, inputs: Any, step_control: int = 0) -> paddle.Tensor:
         """Forward and backward on one micro-batch. Returns its share of the step's loss."""
-        model.train()
+        self.model_state.ensure_training()
         inputs = self._prepare_inputs(inputs)
         with self.autocast_smart_context_manager():
             loss = self.compute_loss(model, inputs)

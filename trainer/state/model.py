@@ -29,9 +29,16 @@ class ModelState:
         self.model = unwrap(model)
         # A LoRA model's checkpoints leave out the base weights.
         self.is_adapter = hasattr(self.model, "lora_config")
+        self._layers_in_training: list[paddle.nn.Layer] = []
         nested = self.model.named_sublayers(remove_duplicate=False)
         # Deepest first, so that removing one leaves the paths of the others as they are.
         self._wrappers = sorted((name for name, layer in nested if isinstance(layer, _WRAPPERS)), key=len, reverse=True)
+
+    def ensure_training(self) -> None:
+        """`train()`, unless no layer has left that mode since: on a small model the call is 2% of a step."""
+        if not (self._layers_in_training and all(layer.training for layer in self._layers_in_training)):
+            self.model.train()
+            self._layers_in_training = self.model.sublayers(include_self=True)
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """Parameters and persistent buffers, live. A tied weight appears under each of its names."""
