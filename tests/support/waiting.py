@@ -1,7 +1,9 @@
-"""Wait for conditions rather than for seconds."""
+"""Watch and signal real processes, waiting for conditions rather than for seconds."""
 
 import contextlib
+import fcntl
 import os
+import termios
 import time
 from pathlib import Path
 
@@ -27,6 +29,13 @@ def hail(job, number, send=os.kill):
     ended = job.wait()
     assert "Traceback" not in ended.log
     return ended
+
+
+def take_terminal(name):
+    """Make this pseudo-terminal the process's own, so that a Ctrl-C typed there reaches its whole group."""
+    os.setsid()
+    os.dup2(os.open(name, os.O_RDWR), 0)
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 def is_alive(pid):

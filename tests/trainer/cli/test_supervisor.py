@@ -1,12 +1,13 @@
 import json
 import os
+import pty
 import signal
 import sys
 
 import pytest
 
 from tests.support.runs import Job, assert_same_run, events_of, run_toy
-from tests.support.waiting import is_alive, until
+from tests.support.waiting import is_alive, take_terminal, until
 
 # Notes its start, moves the next of some ready-made checkpoints into the run folder, and then does as it is told.
 CHILD = """
@@ -45,10 +46,16 @@ sys.exit(code)
 """
 
 
-def supervise(home, command, max_restarts, max_runtime=None, delays=(0, 0, 0)):
+def supervise(home, command, max_restarts, max_runtime=None, delays=(0, 0, 0), terminal=None):
     (home / "run").mkdir()
     options = json.dumps([delays, command, str(home / "run"), max_restarts, max_runtime])
-    return Job(os.execv, sys.executable, [sys.executable, "-c", SUPERVISOR, options])
+
+    def job():
+        if terminal:
+            take_terminal(terminal)
+        os.execv(sys.executable, [sys.executable, "-c", SUPERVISOR, options])
+
+    return Job(job)
 
 
 def scripted(home, *orders):
@@ -100,6 +107,21 @@ def test_each_signal_is_passed_on_once(tmp_path):
     os.kill(running.process.pid, signal.SIGUSR1)
     assert running.wait().code == 75
     assert running.log.split()[1::2] == ["SIGTERM", "SIGINT", "SIGUSR1"]
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_child_once(tmp_path):
+    keyboard, terminal = pty.openpty()
+    running = supervise(tmp_path, scripted(tmp_path, "listen"), 5, terminal=os.ttyname(terminal))
+    until(lambda: starts(tmp_path))
+    # Held, so that a copy from the supervisor could not merge with the terminal's own.
+    os.kill(running.process.pid, signal.SIGSTOP)
+    os.write(keyboard, b"\x03")
+    until(lambda: "heard SIGINT" in running.log)
+    for number in (signal.SIGCONT, signal.SIGUSR1):
+        os.kill(running.process.pid, number)
+    assert running.wait().log.count("heard SIGINT") == 1
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_a_crash_after_a_signal_is_neither_restarted_nor_called_saved(tmp_path):

@@ -1,8 +1,6 @@
-import fcntl
 import os
 import pty
 import signal
-import termios
 import threading
 import time
 from pathlib import Path
@@ -12,7 +10,7 @@ import pytest
 from checkpoint.store import Store
 from tests.support import toy
 from tests.support.runs import Job, assert_same_run, events_of, in_process, run_toy, steps_of_last_process, steps_saved
-from tests.support.waiting import hail, until, while_running
+from tests.support.waiting import hail, take_terminal, until, while_running
 from trainer import ConfigError, Preempted, TrainerCallback
 from trainer.runtime import stop
 from trainer.runtime.stop import SIGNALS, StopRequests
@@ -124,9 +122,7 @@ def test_a_second_ctrl_c_at_a_terminal_quits_at_once_and_loses_no_checkpoint(tmp
         threading.Event().wait()
 
     def job():
-        os.setsid()
-        os.dup2(os.open(name, os.O_RDWR), 0)
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        take_terminal(name)
         before_saving(7, stall)
 
         def wait_for_ctrl_c():
