@@ -104,6 +104,7 @@ def test_sigterm_from_training_until_the_very_exit(start, tmp_path):
     assert events_of(tmp_path / "run", "preempted")[0]["step"] == steps_saved(tmp_path / "run")[-1]
 
 
+@pytest.mark.acceptance
 def test_restarts_and_ranks_combine(start, tmp_path):
     (tmp_path / "hold").touch()
     job = start("--max-restarts", 1, "--nproc", 2)
