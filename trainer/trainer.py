@@ -102,7 +102,6 @@ class Trainer(PaddleNLPMethods):
         self.stop_requests = StopRequests(folder, args.max_runtime)
         self.updater = Updater(self)
         self._loop: Loop | None = None
-        self._has_own_loop = False
         # The session looks there for the global batch, before anything is built on it.
         self.asked_to_resume_from: PathLike | bool | None = None
         self.check_overrides()
@@ -137,7 +136,7 @@ class Trainer(PaddleNLPMethods):
 
     def train_step(self, batch: Any) -> float:
         """One update on `batch`, for callers with a loop of their own. Returns the loss."""
-        self._has_own_loop = True
+        self.session.by_hand.before_step()
         try:
             outcome = self.updater.run([batch], self.session.run_state)
         except Diverged as problem:
@@ -165,8 +164,8 @@ class Trainer(PaddleNLPMethods):
         row = {"step": self.state.global_step, **logs}
         if self.state.epoch is not None:
             row.setdefault("epoch", round(self.state.epoch, 4))
-        if self._has_own_loop and not self.session.folder.is_open:
-            self._open_folder_for_own_loop()
+        if self._has_session:
+            self.session.by_hand.before_log()
         metrics = self.session.folder.metrics if self._has_session else None
         if self.ranks.is_leader:
             self.progress.log(logs)
@@ -223,26 +222,14 @@ class Trainer(PaddleNLPMethods):
                 raise ConfigError("the model alone cannot be resumed, so give it a path: save_checkpoint(path, ...)")
             self._save_model(model_only.save_model_checkpoint, Path(path))
             return Path(path)
-        if self.updater.in_progress:
-            raise TrainingError("a checkpoint holds a whole step; in this event, set control.should_save instead")
-        session = self.session
-        usual = session.folder.root / f"checkpoint-{self.state.global_step}"
-        if path is not None and Path(path).resolve() != usual.resolve():
-            return session.saver.save_elsewhere(Path(path), self.ranks)
-        if self._has_own_loop and not session.folder.is_open:
-            self._open_folder_for_own_loop()
-        with session.writing():
-            session.folder.start_mirror()
-            try:
-                session.saver.start(refresh=True)
-                session.saver.wait()
-            except Diverged as problem:
-                if self._loop is not None:
-                    raise
-                raise NonFiniteState(f"step {problem.first_step} was not saved: {problem}") from None
-        # The caller may go on to change anything.
-        session.saver.is_current = False
-        return usual
+        if self._loop is not None:
+            self._loop.settle()
+        try:
+            return self.session.by_hand.save(None if path is None else Path(path))
+        except Diverged as problem:
+            if self._loop is not None:
+                raise
+            raise NonFiniteState(f"step {problem.first_step} was not saved: {problem}") from None
 
     def resume(self, path: PathLike | None = None) -> int | None:
         """Restore `path`, or the newest sound checkpoint in `output_dir`. Returns its step, or None in a new folder."""
@@ -275,6 +262,7 @@ class Trainer(PaddleNLPMethods):
             plan.compare_names("registered", session.run_state.registered.members(), state["registered"])
         session.run_state.load(state, plan, "the state")
         session.folder.continue_from_step(self.state.global_step)
+        session.resumer.chose_its_place |= "trainer" in state
         session.resumer.memory_was_chosen()
         session.state_was_loaded(is_in_folder=False)
 
@@ -402,11 +390,6 @@ class Trainer(PaddleNLPMethods):
     def _event_context(self) -> dict[str, Any]:
         parts = {"model": self.model, "tokenizer": self.tokenizer, "optimizer": self.optimizer}
         return {**parts, "lr_scheduler": self.lr_scheduler, **self.event_dataloaders()}
-
-    def _open_folder_for_own_loop(self) -> None:
-        """A loop of the caller's holds the run folder from its first write until the process ends."""
-        self.session.folder.open()
-        self.session.folder.rewind_metrics(self.session.resumer.resumed_step)
 
     def _run_pass(
         self, dataset: Any, prefix: str, keep: bool, ignore_keys: list[str] | None, most_batches: int = -1

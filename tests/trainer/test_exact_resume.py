@@ -19,7 +19,7 @@ from tests.support.runs import (
     run_toy,
     steps_of_last_process,
 )
-from trainer import TrainerCallback
+from trainer import EarlyStoppingCallback, TrainerCallback
 
 
 def kill_and_resume(tmp_path, saved, killed, run=run_toy, second=None, **options):
@@ -145,6 +145,17 @@ class CountingSgd(paddle.optimizer.SGD):
         super().step()
 
 
+class Phases(paddle.optimizer.lr.LRScheduler):
+    phase = ""
+
+    def get_lr(self):
+        self.phase += "x"
+        return self.base_lr / len(self.phase)
+
+    def state_keys(self):
+        self.keys = ["last_epoch", "last_lr", "phase"]
+
+
 def own_optimizers(kind, net):
     lr, optimizer, parameters = paddle.optimizer.lr, paddle.optimizer, net.parameters()
     if kind == "warm restarts":
@@ -155,10 +166,14 @@ def own_optimizers(kind, net):
     if kind == "groups":
         groups = [{"params": parameters[:3], "learning_rate": 0.5, "beta1": 0.7}, {"params": parameters[3:]}]
         return optimizer.AdamW(0.01, parameters=groups), None
+    if kind == "rprop":
+        return optimizer.Rprop(0.01, parameters=parameters), None
+    if kind == "state keys":
+        return optimizer.SGD(Phases(0.1), parameters=parameters), None
     return CountingSgd(0.1, parameters=parameters), None
 
 
-@pytest.mark.parametrize("kind", ["warm restarts", "nested, not passed", "groups", "counting"])
+@pytest.mark.parametrize("kind", ["warm restarts", "nested, not passed", "groups", "counting", "rprop", "state keys"])
 def test_the_users_own_optimizer_and_scheduler(tmp_path, kind):
     def build(folder, **options):
         paddle.seed(0)
@@ -176,9 +191,11 @@ class Meddler(TrainerCallback):
         model.head.bias.set_value(np.random.rand(3).astype("float32"))
         model.first.weight.stop_gradient = True
 
-    def on_epoch_begin(self, args, state, control, model, **kwargs):
+    def on_epoch_begin(self, args, state, control, model, optimizer, **kwargs):
         self.epochs += 1
-        model.dropout.p = 0.1 * (1 + int(state.epoch or 0))
+        model.dropout.p = 0.1 * (1 + state.epoch) + state.global_step / 1000
+        for moment in optimizer._accumulators["moment1"].values():
+            moment.zero_()
         model.left.weight.set_value(model.left.weight * (1 - random.random() / 10))
 
     def on_step_end(self, args, state, control, model, **kwargs):
@@ -288,3 +305,73 @@ def test_a_resume_reuses_the_thread_count(tmp_path):
     run_toy(tmp_path / "run", expect=KILLED, kill={"step": 7, "wait_for": 5}, num_threads=2)
     assert "--allow_changes num_threads" in run_toy(tmp_path / "run", expect=1, num_threads=1).log
     assert "Using 2 thread(s)" in run_toy(tmp_path / "run").log
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_log", "on_evaluate", "on_epoch_end"])
+def test_a_checkpoint_that_a_callback_saves_misses_nothing(tmp_path, event):
+    def build(folder, **options):
+        def save(args, state, control, **kwargs):
+            if state.global_step == 6 and not (folder / "checkpoint-6").exists():
+                if event in ("on_log", "on_evaluate"):
+                    random.random()
+                trainer.save_checkpoint()
+
+        saver = TrainerCallback()
+        setattr(saver, event, save)
+        later = [Meddler(), EarlyStoppingCallback(100)]
+        trainer = toy.make_trainer(folder, callbacks=[saver, *later], **{**options, "save_steps": 0})
+        return trainer
+
+    kill_and_resume(tmp_path, 6, 8, runner(build), eval_steps=3, metric_for_best_model=None)
+
+
+def test_a_stream_that_shuffles_as_it_begins(tmp_path):
+    class Shuffled(toy.SeekableStream):
+        def __iter__(self):
+            order = np.random.permutation(len(self.rows))
+            while self.position < len(order):
+                self.position += 1
+                row = self.rows[order[self.position - 1]]
+                yield {**row, "x": row["x"] + np.float32(random.random())}
+            self.position = 0
+
+    def build(folder, **options):
+        return toy.make_trainer(folder, extra={"train_dataset": Shuffled(toy.Rows(noise=0))}, **options)
+
+    kill_and_resume(tmp_path, 8, 10, runner(build))
+
+
+def test_evaluation_leaves_a_collators_own_generator_alone(tmp_path):
+    class Noisy:
+        calls = 0
+
+        def __call__(self, samples):
+            self.calls += 1
+            return {**(batch := toy.masking_collator(samples)), "x": batch["x"] + np.float32(self.calls / 100)}
+
+        def state_dict(self):
+            return {"calls": self.calls}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    options = {"extra": {"data_collator": Noisy()}, "eval_steps": 4, "per_device_eval_batch_size": 2}
+    run_toy(tmp_path / "straight", **options)
+    run_toy(tmp_path / "run", expect=75, kill={"step": 8, "name": "SIGTERM", "event": "on_prediction_step"}, **options)
+    assert "at step 8." in run_toy(tmp_path / "run", **options).log
+    assert_same_run(tmp_path / "run", tmp_path / "straight")
+
+
+def test_the_named_streams_of_fleet(tmp_path):
+    def build(folder, **options):
+        tracker = paddle.distributed.fleet.meta_parallel.get_rng_state_tracker()
+        tracker.add("local_seed", 7)
+
+        class Net(toy.Net):
+            def forward(self, x, labels):
+                with tracker.rng_state("local_seed"):
+                    return super().forward(x + paddle.rand(x.shape), labels)
+
+        return toy.make_trainer(folder, model={"kind": Net}, **options)
+
+    kill_and_resume(tmp_path, 7, 9, runner(build), eval_steps=2)

@@ -19,6 +19,7 @@ _SAVED = (
     "best_step",
     "best_by",
     "in_epoch",
+    "epoch_began_at",
     "stopped_by",
     "loss_since_log",
     "steps_since_log",
@@ -47,6 +48,7 @@ class TrainerState:
     best_by: str | None = None
     # Between on_epoch_begin and on_epoch_end.
     in_epoch: bool = False
+    epoch_began_at: int = 0
     # The callback that ended the run early.
     stopped_by: str | None = None
     loss_since_log: float = 0.0

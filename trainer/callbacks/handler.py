@@ -1,7 +1,7 @@
 """Call the callbacks."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainer.arguments import TrainingArguments
@@ -24,6 +24,7 @@ class CallbackHandler:
         """`context()` gives the keyword arguments that every event carries."""
         self.args, self.state, self.control, self._context = args, state, control, context
         self.callbacks: list[Any] = []
+        self._firing: list[tuple[str, Iterator[Any], TrainerState | None, dict[str, Any]]] = []
         self._signatures: dict[int, str] = {}
 
     def add_callback(self, callback: Any) -> None:
@@ -74,8 +75,30 @@ class CallbackHandler:
         return named
 
     def fire(self, event: str, state: TrainerState | None = None, **kwargs: Any) -> None:
+        self._firing.append((event, iter(self.callbacks), state, kwargs))
+        try:
+            self.finish_event()
+        finally:
+            self._firing.pop()
+
+    @property
+    def event(self) -> tuple[str | None, dict[str, Any]]:
+        """The event that is being fired, with its arguments."""
+        return (self._firing[-1][0], self._firing[-1][3]) if self._firing else (None, {})
+
+    def is_heard_by_users(self, event: str) -> bool:
+        methods = (getattr(callback, event, None) for callback in self.callbacks)
+        return any(
+            each and not str(getattr(each, "__module__", "")).startswith("trainer.callbacks.") for each in methods
+        )
+
+    def finish_event(self) -> None:
+        """Call the callbacks that have not had their turn in the current event."""
+        if not self._firing:
+            return
+        event, waiting, state, kwargs = self._firing[-1]
         control, context = self.control, self._context()
-        for callback in self.callbacks:
+        for callback in waiting:
             if (method := getattr(callback, event, None)) is None:
                 continue
             was_stopping = control.should_training_stop

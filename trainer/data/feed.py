@@ -54,7 +54,7 @@ class Feed:
     @property
     def is_exhausted(self) -> bool:
         """A stream that cannot begin again has ended."""
-        is_one_shot = isinstance(self.reader, StreamReader) and isinstance(self.reader.dataset, Generator)
+        is_one_shot = isinstance(self.reader, StreamReader) and _cannot_restart(self.reader.dataset)
         return self._ran_dry or (is_one_shot and self.epoch > 0)
 
     def next_step(self) -> Step | None:
@@ -103,6 +103,7 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         skips = [[list(span) for span in spans] for spans in self.skips]
         state = {"epoch": self.epoch, "offset": self.offset, "epoch_is_over": self.epoch_is_over, "skips": skips}
+        state["ran_dry"] = self._ran_dry
         if isinstance(self.reader, StreamReader) and self.reader.can_seek:
             state["stream"] = self.reader.state_dict()
         return state
@@ -111,7 +112,7 @@ class Feed:
         self.close()
         self.epoch, self.offset, self.epoch_is_over = int(state["epoch"]), int(state["offset"]), state["epoch_is_over"]
         self.skips = [[Span(*span) for span in spans] for spans in state["skips"]]
-        self._ran_dry = False
+        self._ran_dry = bool(state.get("ran_dry"))
         if isinstance(self.reader, StreamReader) and self.reader.can_seek:
             if "stream" in state:
                 self.reader.load_state_dict(state["stream"])
@@ -130,3 +131,8 @@ class Feed:
 
     def _passed(self, spans: list[Span]) -> Iterator[Span]:
         return (span for span in spans if (span.epoch, span.end) <= (self.epoch, self.offset))
+
+
+def _cannot_restart(stream: Any) -> bool:
+    """A class of the user's may begin again in its `__iter__`; a generator, `map` and the like cannot."""
+    return isinstance(stream, Iterator) and type(stream).__module__ in ("builtins", "itertools")

@@ -1,5 +1,6 @@
 """Recognise a dataset by its content without reading a sample from it."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,12 @@ from trainer.data.steps import length_of
 from trainer.state.objects import is_stateful
 
 # Beyond these, evenly spaced parts stand for the whole, so that a start takes no longer for a larger dataset.
-_MOST_ROWS = 20_000
+_MOST_ROWS = 100_000
 _MOST_BYTES = 256 << 20
 _PARTS = 1024
+_LONGEST_PATH = 512
+
+_empty_containers: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def fingerprint(dataset: Any) -> str | None:
@@ -32,27 +36,44 @@ def _contents(dataset: Any, size: int | None, depth: int) -> list[Any]:
     if isinstance(dataset, list | tuple | np.ndarray):
         return [dataset]
     # The arrays of a dataset with state may be that state.
-    if not size or is_stateful(dataset) or depth > 3:
+    if is_stateful(dataset) or depth > 3:
         return []
+    attributes = getattr(dataset, "__dict__", {})
+    empty = _empty_at_first_sight(dataset, attributes)
     found: list[Any] = []
-    for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
+    for name, value in sorted(attributes.items()):
+        if name in empty:
+            continue
         if isinstance(value, paddle.io.Dataset):
             found += _contents(value, length_of(value), depth + 1)
-        elif _holds_samples(value, size) or (name == "indices" and isinstance(dataset, paddle.io.Subset)):
+        elif _holds_samples(value, size):
             found.append(value)
         elif isinstance(value, Mapping | list | tuple) and len(value) < 64:
             columns = value.values() if isinstance(value, Mapping) else value
             found += [column for column in columns if _holds_samples(column, size)]
-        elif hasattr(value, "to_batches"):  # The Arrow table of a datasets.Dataset.
+        elif size and hasattr(value, "to_batches"):  # The Arrow table of a datasets.Dataset.
             found += [value.slice(row, 1).to_pylist() for row in range(0, len(value), max(1, len(value) // _PARTS))]
     return found
 
 
-def _holds_samples(value: Any, size: int) -> bool:
+def _empty_at_first_sight(dataset: Any, attributes: Mapping[str, Any]) -> set[str]:
+    """Such a container is a cache, or a log of what has been read, whatever a later Trainer finds in it."""
+    empty = {name for name, value in attributes.items() if isinstance(value, list | dict) and not value}
+    try:
+        return _empty_containers.setdefault(dataset, empty)
+    except TypeError:
+        return empty
+
+
+def _holds_samples(value: Any, size: int | None) -> bool:
     if isinstance(value, np.ndarray | paddle.Tensor):
-        return bool(value.ndim) and value.shape[0] >= size
-    # A list of plain integers is as likely a log of what has been read.
-    return isinstance(value, list | tuple) and len(value) == size and not isinstance(value[0], int)
+        return bool(value.ndim) and value.shape[0] >= (size or 1)
+    if isinstance(value, str | bytes):
+        return len(value) >= max(size or 0, _LONGEST_PATH)
+    if not isinstance(value, list | tuple) or len(value) < (size or 1):
+        return False
+    # A stream's list of texts is as likely the names of its files, which may move.
+    return size is not None or not isinstance(value[0], str)
 
 
 def _add(hasher: Any, value: Any) -> None:

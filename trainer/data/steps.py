@@ -1,5 +1,6 @@
 """Read a dataset one step at a time, with every random draw decided by seed, epoch and position."""
 
+import contextlib
 import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from trainer.data.collate import Collator
 from trainer.data.order import Order
 from trainer.data.workers import in_workers
 from trainer.logs import logger
+from trainer.runtime.device import on_gpu, on_the_cpu
 from trainer.state import rng
 from trainer.state.attributes import load_into
 from trainer.state.memory import detached, map_leaves, to_array
-from trainer.state.objects import is_stateful
+from trainer.state.objects import is_stateful, left_as_found
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class _Reader:
     def __init__(self, dataset: Any, collate: Collator, batching: Batching) -> None:
         self.dataset, self.batching, self._collator = dataset, batching, collate
         self.size = length_of(dataset)
-        self._workers = batching.workers
+        self._workers, self._for_gpu = batching.workers, on_gpu()
 
     def _keep_state_in_this_process(self, *parts: Any) -> None:
         if self._workers and any(map(is_stateful, parts)):
@@ -76,7 +78,7 @@ class _Reader:
     def _collate(self, samples: list[Any], epoch: int, position: int) -> Any:
         rng.seed_from(self.batching.seed, "batch", epoch, position)
         batch = self._collator(samples)
-        if self._workers:
+        if self._workers or self._for_gpu:
             return map_leaves(lambda leaf: to_array(leaf) if isinstance(leaf, paddle.Tensor) else leaf, batch)
         return batch
 
@@ -105,7 +107,7 @@ class MapReader(_Reader):
     def _read(self, epoch: int, start: int, is_last: bool) -> Step:
         end = min(start + self.batching.global_batch, self.size)
         batches = []
-        with rng.preserved():
+        with rng.preserved(), on_the_cpu():
             for positions in self.batching.own_ranges(start, end):
                 samples = []
                 indices = self.order.indices(epoch, positions.start, positions.stop)
@@ -164,13 +166,13 @@ class StreamReader(_Reader):
 
     def _read(self, epoch: int, offset: int) -> Iterator[Step]:
         each = self.batching.global_batch
-        with rng.preserved():
+        with rng.preserved(), on_the_cpu():
             samples = self._samples(epoch, offset if self.can_seek else 0)
             if offset and not self.can_seek:
                 logger.warning("The stream has no state_dict, so its first %d samples are replayed to resume.", offset)
                 next(itertools.islice(samples, offset, offset), None)
         for start in itertools.count(offset, each):
-            with rng.preserved():
+            with rng.preserved(), on_the_cpu():
                 taken = list(itertools.islice(samples, each))
                 if not taken or (self.batching.drop_last and len(taken) < each):
                     return
@@ -180,12 +182,15 @@ class StreamReader(_Reader):
             yield Step(start, end, batches, len(taken) < each)
 
     def _samples(self, epoch: int, offset: int) -> Iterator[Any]:
+        opening = self._drawn_only_at_the_opening(epoch) if offset else set()
         # A stream that was restored at its very end has to run out once before it begins again.
         for _ in range(2 if self.can_seek and not offset else 1):
             rng.seed_from(self.batching.seed, "stream", epoch)
             stream = iter(self.dataset)
             for position in itertools.count(offset):
                 rng.seed_from(self.batching.seed, "sample", epoch, position)
+                if position == offset:
+                    rng.seed_from(self.batching.seed, "sample", epoch, 0, only=opening)
                 try:
                     sample = next(stream)
                 except StopIteration:
@@ -193,3 +198,16 @@ class StreamReader(_Reader):
                 yield sample
             if position > offset:
                 return
+
+    def _drawn_only_at_the_opening(self, epoch: int) -> set[str]:
+        """A generator function that begins by shuffling does so in its first `next`, wherever the stream stands.
+
+        It needs the seeds that the epoch's first sample had. Two samples, read and put back, tell it from one that
+        draws for each sample.
+        """
+        with left_as_found(self.dataset), contextlib.suppress(StopIteration):
+            rng.seed_from(self.batching.seed, "stream", epoch)
+            stream = iter(self.dataset)
+            first = rng.drawn_from(lambda: next(stream))
+            return first and first - rng.drawn_from(lambda: next(stream))
+        return set()

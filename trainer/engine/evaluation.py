@@ -17,6 +17,7 @@ from trainer.errors import ConfigError
 from trainer.runtime.bars import progress_bar
 from trainer.state import rng
 from trainer.state.memory import map_leaves
+from trainer.state.objects import left_as_found
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
@@ -65,6 +66,8 @@ def run_pass(
     results = []
     with (
         evaluating(trainer.model, args.seed),
+        # A collator's own generator is training's too, and a stream must begin at the same place each time.
+        left_as_found(dataset, trainer.data_collator, trainer.criterion),
         contextlib.closing(reader.steps(0, 0)) as steps,
         progress_bar("Evaluating", reader.size and min(reader.size, most_samples)) as update_bar,
     ):

@@ -100,7 +100,11 @@ class RunFolder:
         self._keep(level)
         if found := set(self._keep(lambda: name if self._ranks.is_leader else find())) - {name}:
             raise CheckpointError(f"the hosts disagree: {self.root} has {name} on one, and {found.pop()} on another")
-        return Checkpoint(self.root / name) if name else None
+        return (
+            Checkpoint((self.root if self.root.absolute() == self.store.root else self.store.root) / name)
+            if name
+            else None
+        )
 
     def paddlenlp_checkpoints(self) -> list[Path]:
         return [self.root / name for name in self._lead(lambda: [path.name for path in self.store.scan().paddlenlp])]

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from trainer.engine.evaluation import Interrupted
 from trainer.engine.rollback import roll_back
 from trainer.engine.save_clock import SaveClock
 from trainer.engine.session import Session
-from trainer.errors import Preempted
+from trainer.errors import Preempted, TrainingError
 from trainer.logs import logger
 from trainer.runtime.ranks import Votes
 from trainer.runtime.stop import REASONS
@@ -39,6 +40,7 @@ class Loop:
         self._may_interrupt = False
 
     def run(self, resume_from: Any) -> None:
+        self.session.check_unchanged()
         with self._running(resume_from):
             while True:
                 try:
@@ -57,7 +59,7 @@ class Loop:
         self._finish_step()
         while not self.control.should_training_stop:
             if not self.state.in_epoch:
-                self.state.in_epoch = True
+                self.state.in_epoch, self.state.epoch_began_at = True, self.state.global_step
                 self.events.fire("on_epoch_begin")
             began = time.perf_counter()
             if (step := self.feed.next_step()) is not None:
@@ -126,13 +128,26 @@ class Loop:
                     metrics = self.trainer.evaluate(ignore_keys=self._ignore_keys)
             finally:
                 self._may_interrupt = False
-            self._evaluated_step, self.saver.is_current = state.global_step, False
-            self.session.evaluation = state.global_step, metrics
-            if best.note_evaluation(self.args, state, metrics):
-                self.session.note_best_checkpoint()
-                control.should_save = True
+            self._note_evaluation(metrics)
             self._agree()
         control.should_evaluate = False
+
+    def _note_evaluation(self, metrics: dict[str, float]) -> None:
+        self._evaluated_step, self.saver.is_current = self.state.global_step, False
+        self.session.evaluation = self.state.global_step, metrics
+        self.control.should_evaluate = False
+        if best.note_evaluation(self.args, self.state, metrics):
+            self.session.note_best_checkpoint()
+            self.control.should_save = True
+
+    def settle(self) -> None:
+        """A callback is about to save. The event that it is in must be over first, or a resume would miss the rest."""
+        event, arguments = self.events.event
+        if self.trainer.updater.in_progress or event in ("on_step_begin", "on_prediction_step"):
+            raise TrainingError("a checkpoint holds a whole step; in this event, set control.should_save instead")
+        self.events.finish_event()
+        if event == "on_evaluate" and self._may_interrupt:
+            self._note_evaluation(arguments["metrics"])
 
     def should_interrupt_evaluation(self) -> bool:
         self._watchdog.feed()
@@ -247,7 +262,7 @@ class Loop:
         folder.tidy()
         folder.start_mirror()
         session.run_state.optimizer.clear_gradients()
-        self.control.should_training_stop = False
+        self.control.should_training_stop, state.epoch = False, self.feed.epochs_done
         if state.global_step or state.in_epoch or session.resumer.loaded:
             self._repeat_openings("on_train_begin", "on_epoch_begin")
         else:
@@ -261,15 +276,14 @@ class Loop:
 
     def _repeat_openings(self, *events: str) -> None:
         """Callbacks set themselves up in these events. Their effect on the run's state is in the checkpoint already."""
-        run_state, resumer = self.session.run_state, self.session.resumer
-        weights = run_state.sample()
-        with run_state.unchanged():
-            for event in events:
-                if event != "on_epoch_begin" or self.state.in_epoch:
-                    self.events.fire(event)
-        if resumer.loaded is not None and any(self.session.ranks.gather(weights != run_state.sample())):
-            self.saver.wait()
-            self.session.load_weights(resumer.loaded.path)
+        session, then = self.session, copy.copy(self.state)
+        then.epoch, then.global_step = float(self.feed.epoch), then.epoch_began_at
+        repeated = [event for event in events if event != "on_epoch_begin" or self.state.in_epoch]
+        with session.run_state.unchanged():
+            for event in repeated:
+                self.events.fire(event, then if event == "on_epoch_begin" else None)
+        if any(session.ranks.gather(any(map(self.events.is_heard_by_users, repeated)))) and session.resumer.loaded:
+            session.load_tensors_again(session.resumer.loaded)
 
     def _let_the_writer_finish(self) -> None:
         try:

@@ -34,6 +34,8 @@ class Resumer:
         # The checkpoint that the state in memory was loaded from, for as long as it is still that state.
         self.loaded: Checkpoint | None = None
         self.resumed_step = 0
+        # Whether this Trainer has looked at the folder, or been given a whole state, before it writes there.
+        self.chose_its_place = False
         self._chosen_path: Path | None = None
         self._memory_is_chosen = False
 
@@ -55,6 +57,7 @@ class Resumer:
         requested = self._args.resume_from_checkpoint if requested is None else requested
         path = Path(requested).expanduser() if requested and not isinstance(requested, bool) else self._chosen_path
         self._folder.fetch_from_mirror()
+        self._session.by_hand.began_at = None
         newest, origin = self._folder.newest_origin()
         label = None if path is None else self._label(path)
         if path is not None and label not in (origin.get("resumed_from"), newest):
@@ -70,7 +73,7 @@ class Resumer:
             self._begin_anew()
         self.origin["overwrite"] |= self._args.overwrite_output_dir
         self.origin["resumed_from"] = label or self.origin["resumed_from"]
-        self._chosen_path = None
+        self._chosen_path, self.chose_its_place = None, True
 
     def load(self, checkpoint: Checkpoint, *, quietly: bool = False) -> None:
         """Everything is checked before anything is changed. `quietly` is for going back within one process."""
@@ -107,17 +110,18 @@ class Resumer:
             self._report_free_changes(checkpoint, state)
         self._folder.continue_from(checkpoint)
         self.loaded, self._memory_is_chosen, self.resumed_step = checkpoint, True, checkpoint.step
+        self.chose_its_place = True
         session.state_was_loaded(is_in_folder=in_folder)
 
     def _go_on(self, newest: str | None) -> None:
-        """From memory if the caller chose it and it is ahead of the folder, else from the folder."""
+        """From memory if the caller chose it and it is as far as the folder, else from the folder."""
         if self._memory_is_chosen and newest is None and "adopted" in self.origin:
             return
         if self._memory_is_chosen and newest is not None:
-            manifest = Checkpoint(self._folder.root / newest).manifest
-            is_that_one = self._session.saver.is_current and manifest.sequence == self._folder.store.parent
-            if self._session.ranks.gather(is_that_one)[0] or self._session.state.global_step > manifest.step:
+            manifest = Checkpoint(self._folder.store.root / newest).manifest
+            if self._session.state.global_step >= manifest.step:
                 return
+            logger.warning("The state in memory is behind the run folder's, which takes its place.")
         if not self._load_newest():
             self._begin_anew()
 

@@ -15,7 +15,7 @@ from trainer.state import rng
 from trainer.state.capture import Capture
 from trainer.state.ema import Ema
 from trainer.state.matching import Plan
-from trainer.state.memory import assign, detached, host_view, map_leaves, size_in_bytes, to_array
+from trainer.state.memory import assign, detached, map_leaves, size_in_bytes, to_array
 from trainer.state.model import ModelState, is_volatile
 from trainer.state.objects import Objects
 from trainer.state.optimizer import OptimizerState, flatten, unflatten
@@ -106,14 +106,6 @@ class RunState:
     def check_savable(self) -> None:
         """Better now than at the first save, hours later."""
         tree.encode(self._small_state(), {})
-
-    def sample(self) -> list[bytes]:
-        """A few bytes of each of the model's tensors, to notice cheaply that something has rewritten them."""
-        views = ((host_view(tensor), tensor) for tensor in self.model.tensors().values())
-        return [
-            (to_array(tensor.astype("float32").sum()) if view is None else view.flat[:: view.size // 8 | 1]).tobytes()
-            for view, tensor in views
-        ]
 
     def add_to(
         self, snapshot: Snapshot, files: PretrainedFiles, near: Path, settings: dict, shard_bytes: int, refresh: bool

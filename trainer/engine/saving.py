@@ -116,7 +116,7 @@ class Saver:
 
     def _snapshot(self, near: Path, refresh: bool) -> Snapshot:
         try:
-            with rng.preserved():
+            with rng.as_training_left_them():
                 return self._take(near, refresh)
         except OSError as error:
             self._files.clean_up()

@@ -18,6 +18,7 @@ from trainer.data.feed import Feed
 from trainer.data.fingerprint import fingerprint
 from trainer.data.steps import Batching, MapReader, step_reader
 from trainer.engine import adopting, settings
+from trainer.engine.by_hand import ByHand
 from trainer.engine.folder import RunFolder
 from trainer.engine.optimization import Schedule
 from trainer.engine.resizing import keep_global_batch
@@ -53,7 +54,18 @@ class Session:
         self._prepare_data(trainer)
         self._prepare_optimizer(trainer)
         self.saver = Saver(self.folder, self._snapshot, self.run_state.capture, trainer.files, self.events)
-        self.resumer = Resumer(self)
+        self.resumer, self.by_hand = Resumer(self), ByHand(self)
+        self.holds_best_weights = False
+        self._built_on = self._foundations()
+
+    def check_unchanged(self) -> None:
+        now = self._foundations()
+        for name, then in self._built_on.items():
+            if now[name] is not then and (not name.startswith("args.") or now[name] != then):
+                raise ConfigError(
+                    f"trainer.{name} has changed since this Trainer was first used, and would be ignored. "
+                    "Make a new Trainer; it resumes from the same output_dir."
+                )
 
     def settings(self) -> dict[str, Any]:
         """Everything that decides the result and is not state."""
@@ -64,7 +76,7 @@ class Session:
         return {**describe_environment(), **split}
 
     def state_was_loaded(self, is_in_folder: bool) -> None:
-        self.saver.is_current = is_in_folder
+        self.saver.is_current, self.holds_best_weights, self.by_hand.began_at = is_in_folder, False, None
         self.evaluation = (-1, {})
         self.note_best_checkpoint()
 
@@ -97,10 +109,10 @@ class Session:
             if not was_open:
                 self.folder.close()
 
-    def load_weights(self, path: Path) -> None:
-        """The model's tensors alone, from a checkpoint that has been verified."""
-        saved = self.run_state.read(Checkpoint(path))[0]["model"]
-        assign(self.run_state.plan({"model": saved}, strict=True).pairs)
+    def load_tensors_again(self, checkpoint: Checkpoint) -> None:
+        """The plan's problems were dealt with when the checkpoint was first loaded."""
+        self.saver.wait()
+        assign(self.run_state.plan(self.run_state.read(checkpoint)[0], strict=True).pairs)
 
     def load_best_model(self) -> None:
         step = self.state.best_step
@@ -112,6 +124,7 @@ class Session:
         self.run_state.load(weights, self.run_state.plan(weights, strict=True), f"checkpoint-{step}")
         logger.info("Loaded the best model, of step %d (%s %.5g).", step, self.state.best_by, self.state.best_metric)
         # These are no longer the weights of the run's last step.
+        self.holds_best_weights = True
         self.resumer.memory_was_chosen(False)
         self.saver.is_current = self.folder.metrics.is_open = False
 
@@ -125,6 +138,12 @@ class Session:
         if checkpoint is None or checkpoint.step != step:
             return None
         return {group: checkpoint.tensors(group) for group in ("model", "ema") if group in checkpoint.manifest.groups}
+
+    def _foundations(self) -> dict[str, Any]:
+        parts = ("model", "train_dataset", "data_collator", "optimizer", "lr_scheduler")
+        keys = ("output_dir", "max_steps", "num_train_epochs", "learning_rate", "per_device_train_batch_size")
+        found = {f"args.{name}": getattr(self.args, name) for name in (*keys, "gradient_accumulation_steps")}
+        return {**found, **{name: getattr(self._trainer, name) for name in parts}}
 
     def _prepare_data(self, trainer: "Trainer") -> None:
         args, dataset = self.args, trainer.usable_columns(trainer.train_dataset)
@@ -197,6 +216,7 @@ class Session:
             "data": fingerprint(trainer.train_dataset),
             "frozen_weights": frozen,
             "dropout": sorted({layer.p for layer in layers if isinstance(layer, paddle.nn.Dropout)}),
+            "model_settings": trainer.model_state.config_settings(),
             "base_model": trainer.model_state.base_fingerprint,
             "max_steps": None,
             "optimizer": None if trainer.optimizer is trainer.built_optimizer else dict(optimizer.settings()),

@@ -1,7 +1,9 @@
 """Choose the device and the thread count, and describe them."""
 
+import contextlib
 import glob
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -36,6 +38,20 @@ def set_threads(count: int) -> None:
 
 def on_gpu() -> bool:
     return paddle.get_device().startswith("gpu")
+
+
+@contextlib.contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """Data is prepared as a worker would prepare it, so that its random draws do not depend on having workers."""
+    if not on_gpu():
+        yield
+        return
+    device = paddle.get_device()
+    paddle.set_device("cpu")
+    try:
+        yield
+    finally:
+        paddle.set_device(device)
 
 
 def describe_environment() -> dict[str, Any]:

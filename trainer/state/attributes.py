@@ -62,13 +62,15 @@ class Attributes:
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and all(isinstance(each, int | float) for each in value)
+        return bool(value) and all(
+            isinstance(each, int | float) or (isinstance(each, tuple) and _is_plain(each)) for each in value
+        )
     return value is None or isinstance(value, int | float | np.number | paddle.Tensor)
 
 
 def has_own_state_dict(owner: Any) -> bool:
-    """Whether a user's class, rather than Paddle, defines `state_dict`."""
-    return _overrides(owner, "state_dict")
+    """Whether a user's class, rather than Paddle, says what `state_dict` holds."""
+    return _overrides(owner, "state_dict") or _overrides(owner, "state_keys")
 
 
 def load_into(owner: Any, state: Any) -> None:

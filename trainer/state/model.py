@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainer.errors import ConfigError
 from trainer.state.memory import Source, host_view, to_array, to_tensor
 
 _WRAPPERS = (paddle.DataParallel, MetaParallelBase)
+_ARITHMETIC = re.compile(r"dropout|_act$|^activation|_eps|^rope_theta$|_heads$")
 
 
 def unwrap(model: paddle.nn.Layer) -> paddle.nn.Layer:
@@ -60,6 +62,11 @@ class ModelState:
         named = {self._structural(key): each for key, each in self.model.named_parameters(remove_duplicate=False)}
         first_names = {id(named[name]): name for name in sorted(named, reverse=True)}
         return {name: named[name] for name in sorted(first_names.values())}
+
+    def config_settings(self) -> dict[str, Any]:
+        """What a model's config says about its arithmetic. The rest shows in the shapes, or alters no result."""
+        values = getattr(getattr(self.model, "config", None), "__dict__", {})
+        return {name: value for name, value in values.items() if _ARITHMETIC.search(name)}
 
     def frozen_names(self) -> list[str]:
         return [name for name, parameter in self.parameters().items() if parameter.stop_gradient]

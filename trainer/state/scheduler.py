@@ -1,5 +1,6 @@
 """The learning rate schedule's place and settings."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,13 @@ class SchedulerState:
         self._attributes = Attributes(scheduler, always=("last_epoch", "last_lr"), inner=True)
 
     def settings(self) -> dict[str, Any]:
-        return {"class": type(self._scheduler).__name__, **self._attributes.settings()}
+        found = {"class": type(self._scheduler).__name__, **self._attributes.settings()}
+        if isinstance(self._scheduler, paddle.optimizer.lr.LambdaDecay):
+            # The shape of such a schedule hides in a function, which may know only the steps of the run.
+            for step in (1, 3, 10, 100, 1000, 10_000, 100_000):
+                with contextlib.suppress(LookupError, ArithmeticError, ValueError, TypeError):
+                    found[f"factor at step {step}"] = f"{self._scheduler.lr_lambda(step):.12g}"
+        return found
 
     def state_dict(self) -> dict[str, Any]:
         state = self._attributes.state_dict()

@@ -5,11 +5,21 @@ import pytest
 from tests.support import toy
 from trainer.data.fingerprint import fingerprint
 
+
+def holding(content):
+    rows = toy.Rows()
+    rows.content = content
+    return rows
+
+
 DATASETS = {
     "list": lambda value: [{"input_ids": [1, 2, value], "text": "a"}, {"input_ids": [3], "text": "b"}],
     "arrays in attributes": lambda value: toy.Rows(seed=value),
     "tensors": lambda value: paddle.io.TensorDataset([paddle.full([5, 2], value), paddle.zeros([5])]),
     "subset": lambda value: paddle.io.Subset(toy.Rows(), [0, value]),
+    "tokens in an attribute": lambda value: holding([value] * 50),
+    "text in an attribute": lambda value: holding(str(value) * 600),
+    "stream": lambda value: toy.Stream(toy.Rows(seed=value)),
     "array": lambda value: np.full((3, 2), value),
 }
 
@@ -22,5 +32,7 @@ def test_it_follows_the_content(kind):
 
 def test_a_log_of_reads_is_no_content():
     rows = toy.Rows()
-    before, rows.reads = fingerprint(rows), list(range(len(rows)))
+    rows.reads = []
+    before = fingerprint(rows)
+    rows.reads += range(len(rows))
     assert fingerprint(rows) == before
