@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,10 @@ def shared():
 @pytest.fixture(autouse=True)
 def token_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PDTRAIN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_named_random_streams():
+    """PaddleNLP's Trainer leaves some behind, and they would join every later checkpoint of this process."""
+    if fleet := sys.modules.get("paddle.distributed.fleet.meta_parallel"):
+        fleet.get_rng_state_tracker().reset()
