@@ -9,10 +9,6 @@ from pathlib import Path
 BIN = Path(sys.executable).parent
 
 
-def toy_command(output_dir, **options):
-    return [sys.executable, "-m", "tests.support.toy", json.dumps({"output_dir": str(output_dir), **options})]
-
-
 def launcher(command, nproc, **place):
     """`launch` in a process of its own, as `pdtrain run --nproc` calls it."""
     program = "import json, sys; from trainer.cli.launch import launch; sys.exit(launch(**json.loads(sys.argv[1])))"

@@ -43,7 +43,7 @@ def test_a_signal_that_reaches_one_rank_makes_all_save_the_same_step(tmp_path):
                 train(run, callbacks=[at(event, step, send(signal.SIGUSR1), only_rank=1)], **options)
             assert (stop.value.step, stop.value.reason) == (saved, "SIGUSR1")
             assert Checkpoint(run / f"checkpoint-{saved}").verify().has_state("rank-1")
-        train(run, **options)
+        train(run, dataloader_num_workers=1, **options)
 
     on_ranks(2, work)
     assert [row["step"] for row in events_of(run, "resume")] == [0, 3, 6]
@@ -212,6 +212,19 @@ def test_gloos_limit_on_a_wait_is_ours_to_set():
 
     logs = on_ranks(2, work)
     assert "With this build of Paddle" not in logs[0]
+
+
+def test_a_rank_that_is_stuck_where_no_loss_is_noticed_ends_by_itself(monkeypatch):
+    """As in a collective of NCCL's."""
+    monkeypatch.setenv("PDTRAIN_PEER_TIMEOUT", "2")
+
+    def work():
+        ranks = join_ranks(TrainingArguments())
+        with ranks._exchanging():
+            ranks.gather(None)
+            time.sleep(0 if rank() else 900)
+
+    assert "stuck waiting for it" in on_ranks(2, work, expect=[1, 0])[0]
 
 
 @pytest.mark.acceptance

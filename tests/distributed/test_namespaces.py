@@ -96,12 +96,13 @@ def straight(tmp_path_factory):
 
 def test_with_a_shared_folder_a_cut_link_ends_both_hosts_and_the_run_resumes(network, straight, tmp_path):
     home = tmp_path / "shared"
-    with network.start(0, home, pause_at=12) as first, network.start(1, home, pause_at=12) as second:
+    with network.start(0, home) as first, network.start(1, home, pause_at=12) as second:
         first.until((home / "paused").exists)
         network.cut()
+        # One host is waiting and hears nothing. The other is busy, and finds out at its next collective.
+        assert "lost contact with another rank" in first.ends_with(1, timeout=120)
         (home / "go").touch()
-        for host in (first, second):
-            assert "lost contact with another rank" in host.ends_with(1, timeout=120)
+        assert "lost contact with another rank" in second.ends_with(1, timeout=120)
     assert steps_saved(home / "run") == [5, 10]
 
     network.mend()

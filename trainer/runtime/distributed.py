@@ -12,10 +12,10 @@ import paddle
 from trainer.arguments import TrainingArguments
 from trainer.config.schema import BadKey
 from trainer.errors import ConfigError
-from trainer.logs import logger
+from trainer.logs import logger, setup_logging
 from trainer.runtime import network
 from trainer.runtime.channel import Channel
-from trainer.runtime.device import on_gpu
+from trainer.runtime.device import describe_environment, on_gpu
 from trainer.runtime.gloo_timeout import let_gloo_wait
 from trainer.runtime.gradients import average_gradients
 from trainer.runtime.ranks import Ranks, Tally, Votes
@@ -25,6 +25,7 @@ class _World:
     """The groups of this process. Every Trainer in it uses the same ones."""
 
     def __init__(self, rank: int, size: int) -> None:
+        setup_logging()
         self.lifeline = network.Lifeline()
         self._channels: dict[tuple[Any, ...], Channel] = {}
         master = network.master_address()
@@ -35,8 +36,8 @@ class _World:
             with network.without_delays():
                 paddle.base.core.create_or_get_global_tcp_store()
             os.environ["PADDLE_DISTRI_BACKEND"] = "nccl" if on_gpu() else "gloo"
-            # Paddle prints its flags, where results belong.
-            with contextlib.redirect_stdout(io.StringIO()), self.lifeline.adopting():
+            # Paddle prints a banner with its flags.
+            with contextlib.redirect_stderr(io.StringIO()), self.lifeline.adopting():
                 paddle.distributed.init_parallel_env()
         if (backend := paddle.distributed.get_backend().lower()) == "gloo":
             let_gloo_wait(0, rank, size)
@@ -86,6 +87,11 @@ class DistributedRanks(Ranks):
         shapes = self.gather([[name, each.shape] for name, each in model.state_dict().items()])
         if (odd := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None)) is not None:
             raise ConfigError(f"rank {odd} has another model than rank 0; give every host the same files and settings")
+        if len({str(each) for each in self.gather(describe_environment())}) > 1:
+            logger.warning(
+                "The ranks differ in processor, thread count or Paddle version. Their weights can drift apart in the "
+                "last bits, and a resume is then not exact."
+            )
         if not isinstance(model, paddle.DataParallel):
             with self._exchanging():
                 model = _DataParallel(model)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import paddle
+from paddle import _C_ops
 
 from trainer.runtime.ranks import Tally
 
@@ -28,12 +29,13 @@ def average_gradients(own: Tally, parameters: Sequence[paddle.Tensor], rank: int
         if whole is None:
             report = _report(own, trained, rank, size)
             parts.append(paddle.zeros([len(report)], dtype))
-        flat = paddle.concat(parts).scale_(float(own.items))
+        flat = _C_ops.concat(parts, 0).scale_(float(own.items))
         if whole is None:
-            flat[-len(report) :] = paddle.to_tensor(report, dtype)
+            tail = flat._slice(flat.shape[0] - len(report), flat.shape[0])
+            tail.add_(paddle.to_tensor(report, dtype))
         paddle.distributed.all_reduce(flat)
         if whole is None:
-            reports = flat[-len(report) :].numpy()
+            reports = tail.numpy()
             whole = _sum_of_tallies(reports[len(trained) :])
             is_used = dict(zip(map(id, trained), reports, strict=False))
         flat.scale_(1 / max(1, whole.items))
@@ -41,7 +43,8 @@ def average_gradients(own: Tally, parameters: Sequence[paddle.Tensor], rank: int
         for parameter in bucket:
             end = start + math.prod(parameter.shape)
             if is_used[id(parameter)]:
-                _set_gradient(parameter, flat._slice(start, end).reshape(parameter.shape).astype(parameter.dtype))
+                view = _C_ops.reshape(flat._slice(start, end), parameter.shape)
+                parameter._copy_gradient_from(_as(view, parameter.dtype))
             start = end
     assert whole is not None
     return whole
@@ -89,8 +92,9 @@ def _flat_gradient(parameter: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tens
         rows = paddle.to_tensor(gradient.rows(), "int64")
         values = gradient._get_tensor_from_selected_rows()
         gradient = paddle.scatter(paddle.zeros_like(parameter), rows, values, overwrite=False)
-    return gradient.astype(dtype).reshape([-1])
+    return _C_ops.reshape(_as(gradient, dtype), [-1])
 
 
-def _set_gradient(parameter: paddle.Tensor, value: paddle.Tensor) -> None:
-    parameter._copy_gradient_from(value)
+def _as(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    """With many small parameters, Paddle's checks in Python cost more than the sum does. Hence also `_C_ops`."""
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)

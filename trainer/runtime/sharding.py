@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
 )
+from paddle.distributed.fleet.utils.log_util import logger as fleet_logger
 
 from trainer.config.schema import BadKey
 
@@ -24,6 +26,9 @@ class _AllRanksShard:
 
 @contextlib.contextmanager
 def _plain_strategy() -> Iterator[None]:
+    """Where `fleet.init` would have left it. Fleet announces itself on every rank, so it is quiet meanwhile."""
+    level = fleet_logger.level
+    fleet_logger.setLevel(logging.WARNING)
     earlier, strategy = getattr(fleet.fleet, "_user_defined_strategy", None), fleet.DistributedStrategy()
     strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
     fleet.fleet._user_defined_strategy = strategy
@@ -31,6 +36,7 @@ def _plain_strategy() -> Iterator[None]:
         yield
     finally:
         fleet.fleet._user_defined_strategy = earlier
+        fleet_logger.setLevel(level)
 
 
 class ShardedOptimizer(DygraphShardingOptimizer):
