@@ -81,6 +81,7 @@ def test_lora_lowers_the_loss_on_gsm8k_and_merges(shared, tmp_path):
     lines = (shared / "data/gsm8k/train.jsonl").read_text().splitlines(keepends=True)
     rows = write(tmp_path / "rows.jsonl", "".join(lines[:222]))
     config = [CONFIGS / "sft-lora.yaml", "--train_file", rows, "--output_dir", tmp_path / "run"]
+    config += ["--model_name_or_path", "distilbert/distilgpt2"]
     before, after = pdtrain("eval", *config), pdtrain("run", *config)
     assert after["eval_loss"] < 0.9 * before["eval_loss"]
 

@@ -11,6 +11,7 @@ from trainer.errors import ConfigError
 from trainer.logs import logger
 from trainer.tasks import nlp
 from trainer.tasks.blueprint import Blueprint, is_adapter
+from trainer.tasks.frozen_norms import mend_frozen_norms
 from trainer.tasks.weight_files import Weights, find_weight_files, read_weights
 
 _CLASSIFIERS = ("classifier.", "score.")
@@ -64,7 +65,9 @@ def _construct(blueprint: Blueprint) -> Any:
         # Its own loss would otherwise skip token 0, which is a real one.
         settings["ignore_index"] = -100
     model_class = getattr(nlp.transformers(), architecture)
-    return model_class(model_class.config_class.from_dict(settings))
+    model = model_class(model_class.config_class.from_dict(settings))
+    mend_frozen_norms(model)
+    return model
 
 
 def is_head(model: Any, name: str) -> bool:
