@@ -1,13 +1,16 @@
 """Separate disks. Here a host is a working folder; test_namespaces has hosts with a network between them."""
 
+import random
 import shutil
+import time
 
 import pytest
 
 from checkpoint.mirror.remote import RemoteRun
 from checkpoint.reader import Checkpoint
 from checkpoint.tools.compare import compare
-from tests.distributed.ranks import on_ranks, train
+from tests.distributed.commands import wait_until
+from tests.distributed.ranks import on_ranks, start_ranks, train
 from tests.support.runs import KILLED, events_of, files_of, rows_of, steps_of_last_process, steps_saved
 from trainer import ConfigError
 from trainer.engine import hosts
@@ -95,3 +98,24 @@ def test_sharded_hosts_need_a_mirror_and_leave_a_whole_checkpoint_in_it(tmp_path
     on_ranks(2, lambda: train("run", mirror_dir=str(tmp_path / "mirror"), **options), homes=homes)
     assert events_of(homes[0] / "run", "resume")[-1]["step"] == 12
     assert_ends_like_straight(homes, "run")
+
+
+@pytest.mark.acceptance
+def test_kills_at_random_moments_while_every_step_is_saved(tmp_path):
+    homes, draw = [tmp_path / "first", tmp_path / "second", tmp_path / "second"], random.Random(0)
+    options = {"max_steps": 60, "save_steps": 1, "save_total_limit": 1}
+    on_ranks(3, lambda: train("straight", **options), homes=homes)
+    for step in range(3, 50, 4):
+        jobs = start_ranks(3, lambda: train("run", **options), homes)
+        wait_until(lambda: max(steps_saved(homes[1] / "run"), default=0) >= step)  # noqa: B023
+        time.sleep(draw.uniform(0, 0.05))
+        draw.choice(jobs).process.kill()
+        assert {job.wait().code for job in jobs} <= {KILLED, 1, 0}
+        assert all(Checkpoint(path).verify() for home in homes for path in home.glob("run/checkpoint-*"))
+        if step % 3 == 0:
+            shutil.rmtree(draw.choice(homes) / "run")
+    on_ranks(3, lambda: train("run", **options), homes=homes)
+    assert steps_of_last_process(homes[0] / "run")[0] > 40
+    for home in homes:
+        assert files_of(home / "run" / "checkpoint-60") == files_of(home / "straight" / "checkpoint-60")
+        assert rows_of(home / "run" / "metrics.jsonl") == rows_of(home / "straight" / "metrics.jsonl")

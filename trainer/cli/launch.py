@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED, ConfigError
@@ -119,7 +119,7 @@ def _watch(workers: list[subprocess.Popen], received: list[int]) -> list[int]:
     return sent
 
 
-def _explain(codes: list[int], logs: list[IO[bytes] | None], sent: list[int], first_rank: int) -> None:
+def _explain(codes: list[int], logs: Sequence[IO[bytes] | None], sent: list[int], first_rank: int) -> None:
     """Show why the other ranks failed, unless the first has said the same."""
     shown = {b""}
     for rank, (code, log) in enumerate(zip(codes, logs, strict=True), first_rank):

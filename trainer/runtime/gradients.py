@@ -35,7 +35,8 @@ def average_gradients(own: Tally, parameters: Sequence[paddle.Tensor], rank: int
             tail.add_(paddle.to_tensor(report, dtype))
         paddle.distributed.all_reduce(flat)
         if whole is None:
-            reports = tail.numpy()
+            # Of a slice, `numpy` would copy the whole bucket.
+            reports = tail.clone().numpy()
             whole = _sum_of_tallies(reports[len(trained) :])
             is_used = dict(zip(map(id, trained), reports, strict=False))
         flat.scale_(1 / max(1, whole.items))
