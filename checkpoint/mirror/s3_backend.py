@@ -29,7 +29,7 @@ class S3Backend(FsspecBackend):
         try:
             import s3fs  # noqa: F401
         except ImportError:
-            raise BadMirror('an s3:// URL needs the s3 extra: pip install "paddle-trainer[s3]"') from None
+            raise BadMirror('an s3:// URL needs the s3 extra: pip install ".[s3]"') from None
         # Paddle opens the root logger to their chatter, and at the debug level they print signed requests.
         for library in map(logging.getLogger, ("botocore", "aiobotocore", "s3fs")):
             library.setLevel(library.level or logging.WARNING)
