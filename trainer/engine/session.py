@@ -53,7 +53,7 @@ class Session:
         self._batch = keep_global_batch(self.args, self.ranks, trainer.asked_to_resume_from, has_data)
         self._prepare_data(trainer)
         self._prepare_optimizer(trainer)
-        self.saver = Saver(self.folder, self._snapshot, self.run_state.capture, trainer.files, self.events)
+        self.saver: Saver = Saver(self.folder, self._snapshot, self.run_state.capture, trainer.files, self.events)
         self.resumer, self.by_hand = Resumer(self), ByHand(self)
         self.holds_best_weights = False
         self._built_on = self._foundations()
@@ -79,6 +79,12 @@ class Session:
         self.saver.is_current, self.holds_best_weights, self.by_hand.began_at = is_in_folder, False, None
         self.evaluation = (-1, {})
         self.note_best_checkpoint()
+
+    def is_out_of_data(self) -> bool:
+        if self.feed.is_exhausted and self.state.global_step < self.state.max_steps:
+            logger.warning("train_dataset has run out at step %d of %d.", self.state.global_step, self.state.max_steps)
+            return True
+        return self.args.max_steps <= 0 and self.feed.epoch >= math.ceil(self.args.num_train_epochs)
 
     def note_best_checkpoint(self) -> None:
         step = self.state.best_step
