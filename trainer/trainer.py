@@ -40,6 +40,7 @@ from trainer.runtime.device import select_device
 from trainer.runtime.ranks import join_ranks
 from trainer.runtime.stop import StopRequests
 from trainer.state import rng
+from trainer.state.frozen_norms import mend_frozen_norms
 from trainer.state.matching import Plan
 from trainer.state.memory import assign
 from trainer.state.model import ModelState
@@ -379,6 +380,7 @@ class Trainer(PaddleNLPMethods):
         self.model_state = ModelState(model)
         self.model, self.model_wrapped = self.model_state.model, model
         self.model_state.freeze(self.args.frozen_weights)
+        mend_frozen_norms(self.model)
         if self.args.recompute:
             enable_recompute(self.model)
         self.precision = Precision(self.args)

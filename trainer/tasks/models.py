@@ -11,7 +11,6 @@ from trainer.errors import ConfigError
 from trainer.logs import logger
 from trainer.tasks import nlp
 from trainer.tasks.blueprint import Blueprint, is_adapter
-from trainer.tasks.frozen_norms import mend_frozen_norms
 from trainer.tasks.weight_files import Weights, find_weight_files, read_weights
 
 _CLASSIFIERS = ("classifier.", "score.")
@@ -66,7 +65,6 @@ def _construct(blueprint: Blueprint) -> Any:
         settings["ignore_index"] = -100
     model_class = getattr(nlp.transformers(), architecture)
     model = model_class(model_class.config_class.from_dict(settings))
-    mend_frozen_norms(model)
     return model
 
 

@@ -3,6 +3,7 @@ import paddle
 import pytest
 
 from tests.trainer.tasks.tiny import arguments
+from trainer import Trainer
 from trainer.tasks.blueprint import plan_model
 from trainer.tasks.loss import cross_entropy
 from trainer.tasks.models import build_model
@@ -10,7 +11,7 @@ from trainer.tasks.models import build_model
 
 @pytest.mark.parametrize(("task", "kind"), [("causal_lm", "gpt"), ("causal_lm", "llama"), ("masked_lm", "bert")])
 def test_freezing_other_weights_leaves_a_gradient_as_it_was(task, kind):
-    model = build_model(plan_model(arguments(task, kind)))
+    model = Trainer(build_model(plan_model(arguments(task, kind)))).model
     model.eval()
     # A norm's first weights are all one, which hides the fault.
     for weight in model.parameters():

@@ -8,7 +8,8 @@ import paddle
 def mend_frozen_norms(model: paddle.nn.Layer) -> None:
     """Holds for weights that are frozen later too. The forward pass keeps its bits."""
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, paddle.nn.LayerNorm) and layer.weight is not None and layer.weight.place.is_cpu_place():
+        is_stock = type(layer).forward is paddle.nn.LayerNorm.forward and "forward" not in vars(layer)
+        if is_stock and layer.weight is not None and layer.weight.place.is_cpu_place():
             layer.forward = types.MethodType(_forward, layer)
 
 
