@@ -1,0 +1,28 @@
+"""Every released format keeps opening, whole."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from checkpoint.manifest import FORMAT_VERSION
+from tests.formats.job import make_trainer
+from tests.support.runs import events_of, rows_of
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_folder_of_that_version_resumes(tmp_path, version):
+    folder = shutil.copytree(Path(__file__).with_name(f"version-{version}"), tmp_path / "old")
+    resumed = make_trainer(folder)
+    resumed.train()
+    assert [event["step"] for event in events_of(folder, "resume")] == [4]
+    straight = make_trainer(tmp_path / "straight")
+    straight.train()
+
+    # The first half ran on another machine, so its last bits may differ. A wrong sample or mask would show at once.
+    ours, theirs = rows_of(folder / "metrics.jsonl"), rows_of(tmp_path / "straight/metrics.jsonl")
+    assert ours == [pytest.approx(row, abs=1e-5) for row in theirs]
+    for part in ("model", "ema"):
+        for name, value in straight.state_dict()[part].items():
+            np.testing.assert_allclose(resumed.state_dict()[part][name], value, atol=1e-5)
