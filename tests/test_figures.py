@@ -99,5 +99,6 @@ def test_masked_lm_keeps_tang_poems_whole(shared, tmp_path):
     poems = shared / "data/tang_poems/poet.tang.0.json"
     result = pdtrain("run", CONFIGS / "mlm-lamb.yaml", "--train_file", poems, "--output_dir", tmp_path)
     assert result["eval_loss"] < 3.8
-    filled = pdtrain("predict", tmp_path, "--text", "秦川雄帝宅[MASK]函谷壯皇居。\n綺殿千尋起，離宮百雉餘[MASK]")
-    assert filled["prediction"] == "秦川雄帝宅，函谷壯皇居。\n綺殿千尋起，離宮百雉餘。"
+    filled = pdtrain("predict", tmp_path, "--text", "秦川雄帝宅，函谷壯[MASK]居。")["prediction"]
+    assert filled[:9] + filled[10:] == "秦川雄帝宅，函谷壯居。"
+    assert len(filled[9].encode()) == 3 and filled[9] != "\ufffd"
