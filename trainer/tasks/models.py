@@ -64,8 +64,7 @@ def _construct(blueprint: Blueprint) -> Any:
         # Its own loss would otherwise skip token 0, which is a real one.
         settings["ignore_index"] = -100
     model_class = getattr(nlp.transformers(), architecture)
-    model = model_class(model_class.config_class.from_dict(settings))
-    return model
+    return model_class(model_class.config_class.from_dict(settings))
 
 
 def is_head(model: Any, name: str) -> bool:
