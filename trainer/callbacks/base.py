@@ -25,6 +25,7 @@ _SAVED = (
     "steps_since_log",
     "total_loss",
     "last_learning_rate",
+    "loss_counts_all_positions",
 )
 
 
@@ -55,6 +56,8 @@ class TrainerState:
     steps_since_log: int = 0
     total_loss: float = 0.0
     last_learning_rate: float = 0.0
+    # Known from the first backward pass on.
+    loss_counts_all_positions: bool | None = None
 
     def __post_init__(self) -> None:
         self._history: list[dict[str, Any]] | None = []

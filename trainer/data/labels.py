@@ -53,7 +53,10 @@ class Labels:
 
 
 def is_mean_over_all_positions(loss: paddle.Tensor) -> bool:
-    """With a negative `ignore_index`, Paddle's cross entropy divides by every position, the ignored ones included."""
+    """With a negative `ignore_index`, Paddle's cross entropy divides by every position, the ignored ones included.
+
+    Ask once in a run: Paddle never frees a graph whose `grad_fn` has been looked at.
+    """
     node = loss.grad_fn
     if node is None or node.name() != "MeanAllGradNode":
         return False

@@ -38,7 +38,10 @@ class Updater:
 
     def backward(self, loss: paddle.Tensor) -> paddle.Tensor:
         self._has_run_backward = True
-        if is_mean_over_all_positions(loss):
+        state = self._trainer.state
+        if state.loss_counts_all_positions is None:
+            state.loss_counts_all_positions = is_mean_over_all_positions(loss)
+        if state.loss_counts_all_positions:
             self.weight, self._by_positions = self._share_of_positions, True
         weighted = loss if self.weight == 1 else loss * self.weight
         scaler = self._trainer.scaler

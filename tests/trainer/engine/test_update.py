@@ -110,3 +110,10 @@ def test_biases_do_not_decay(tmp_path, optim):
     plain, decayed = after_one_step(0), after_one_step(50)
     assert (plain["head.bias"] == decayed["head.bias"]).all()
     assert (plain["head.weight"] != decayed["head.weight"]).any()
+
+
+def test_the_graph_is_inspected_once_since_paddle_leaks_it(tmp_path, monkeypatch):
+    looks = []
+    monkeypatch.setattr("trainer.engine.update.is_mean_over_all_positions", lambda loss: bool(looks.append(loss)))
+    toy.make_trainer(tmp_path / "run", gradient_accumulation_steps=2).train()
+    assert len(looks) == 1
