@@ -1,5 +1,6 @@
 """What the Trainer adds to training: with saves against without, its loop against a bare one, and a restart."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from typing import Any
 
+import numpy as np
 import paddle
 
 from benchmarks import measure, models
@@ -45,10 +47,10 @@ def with_saves_over_without() -> dict[str, float]:
 
 
 def loops() -> dict[str, float]:
-    """Seconds a step on the quick-start model. The three loops take turns on one model, with the same threads."""
+    """Median seconds a step on the quick-start model. The loops take turns in every order, with the same threads."""
     from paddlenlp import trainer as theirs
 
-    model, data, steps = models.gpt(models.QUICKSTART, CONTEXT), models.Tokens(models.QUICKSTART, CONTEXT), 40
+    model, data, steps = models.gpt(models.QUICKSTART, CONTEXT), models.Tokens(models.QUICKSTART, CONTEXT), 13
     common = {"max_steps": steps, "per_device_train_batch_size": BATCH, "save_strategy": "no", "disable_tqdm": True}
 
     def ours(watch: Stopwatch, folder: str) -> None:
@@ -71,11 +73,11 @@ def loops() -> dict[str, float]:
             watch.on_step_end()
 
     paces: dict[str, list[float]] = {}
-    for _ in range(9):
-        for loop in (ours, bare, paddlenlp):
+    for turn in [*itertools.permutations((ours, bare, paddlenlp))] * 4:
+        for loop in turn:
             with measure.scratch() as folder:
                 loop(watch := Stopwatch(), str(folder))
-            paces.setdefault(loop.__name__, []).append((watch.times[-1] - watch.times[4]) / (steps - 5))
+            paces.setdefault(loop.__name__, []).extend(np.diff(watch.times[2:]))
     return {name: statistics.median(each) for name, each in paces.items()}
 
 

@@ -25,6 +25,7 @@ logger = logging.getLogger("checkpoint")
 RETRY_DELAYS = (0.1, 0.5, 2.0)
 PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET}
 DIRECT_BLOCK = 4096
+MOST_BUFFERS = 1024
 # Small enough to stay in the processor's cache between the read and the hash.
 _HASH_BLOCK = 512 << 10
 
@@ -72,15 +73,20 @@ def opened_plain_file(path: Path) -> Iterator[int]:
         yield descriptor
 
 
-def read_into(path: Path, offset: int, buffer: memoryview) -> None:
+def read_into(path: Path, offset: int, *buffers: memoryview) -> None:
+    """Fill the buffers, at most `MOST_BUFFERS`, with consecutive bytes of the file."""
+
     def read() -> None:
         with opened_plain_file(path) as descriptor:
-            done = 0
-            while done < len(buffer):
-                count = os.preadv(descriptor, [buffer[done:]], offset + done)
+            position, rest = offset, [buffer for buffer in buffers if len(buffer)]
+            while rest:
+                count = os.preadv(descriptor, rest, position)
                 if not count:
                     raise DamagedCheckpoint(f"{path} is cut short")
-                done += count
+                position += count
+                while rest and count >= len(rest[0]):
+                    count -= len(rest.pop(0))
+                rest[:1] = [buffer[count:] for buffer in rest[:1]]
 
     retrying(read, path)
 

@@ -144,20 +144,15 @@ def _parse_entry(path: Path, start: int, name: str, entry: Any) -> StoredTensor:
 
 def read_all_into(pairs: list[tuple[StoredTensor, np.ndarray]]) -> None:
     """Fill existing contiguous arrays straight from the files, on several threads."""
-    batches: list[list[tuple[Path, int, memoryview]]] = [[]]
-    filled = 0
+    runs: list[tuple[Path, int, list[memoryview]]] = []
+    end = 0
     for tensor, array in sorted(pairs, key=lambda pair: (str(pair[0].path), pair[0].offset)):
         target = bytes_of(array).data
         for start in range(0, len(target), _READ_BLOCK):
-            if filled >= _READ_BLOCK:
-                batches.append([])
-                filled = 0
-            piece = target[start : start + _READ_BLOCK]
-            batches[-1].append((tensor.path, tensor.offset + start, piece))
-            filled += len(piece)
-
-    def read(batch: list[tuple[Path, int, memoryview]]) -> None:
-        for piece in batch:
-            fs.read_into(*piece)
-
-    fs.in_parallel(read, batches)
+            piece, offset = target[start : start + _READ_BLOCK], tensor.offset + start
+            follows = bool(runs) and runs[-1][0] is tensor.path and offset == end
+            if not follows or offset - runs[-1][1] >= _READ_BLOCK or len(runs[-1][2]) == fs.MOST_BUFFERS:
+                runs.append((tensor.path, offset, []))
+            runs[-1][2].append(piece)
+            end = offset + len(piece)
+    fs.in_parallel(lambda run: fs.read_into(run[0], run[1], *run[2]), runs)

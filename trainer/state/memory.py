@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,16 +25,23 @@ def numpy_dtype(tensor: paddle.Tensor) -> np.dtype:
 
 
 def size_in_bytes(tensor: paddle.Tensor) -> int:
-    return int(tensor.size) * numpy_dtype(tensor).itemsize
+    return math.prod(tensor.shape) * numpy_dtype(tensor).itemsize
+
+
+@functools.lru_cache(maxsize=1024)
+def _byte_array(size: int) -> Any:
+    # ctypes makes a new class each time, unless something keeps the last one alive.
+    return ctypes.c_char * size
 
 
 def host_view(tensor: paddle.Tensor) -> np.ndarray | None:
     """The tensor's own memory, writable, or None if it is on a device or not laid out in order."""
     place = tensor.place
     in_host_memory = place.is_cpu_place() or place.is_cuda_pinned_place()
-    if not (in_host_memory and tensor._is_initialized() and tensor.size and tensor.is_contiguous()):
+    size = size_in_bytes(tensor)
+    if not (in_host_memory and size and tensor._is_initialized() and tensor.is_contiguous()):
         return None
-    memory: Any = (ctypes.c_char * size_in_bytes(tensor)).from_address(tensor.data_ptr())
+    memory: Any = _byte_array(size).from_address(tensor.data_ptr())
     # Keeps the allocation alive even if the tensor is given another.
     owner = core.DenseTensor()
     owner._share_data_with(tensor.get_tensor())
@@ -75,7 +84,7 @@ def assign(pairs: Iterable[tuple[paddle.Tensor, Source]]) -> None:
             if array.size:
                 tensor.set_value(_as_paddle_takes_it(array))
         elif isinstance(source, StoredTensor):
-            direct[view.ctypes.data, view.nbytes] = source, view
+            direct[tensor.data_ptr(), view.nbytes] = source, view
         else:
             np.copyto(view, source)
     read_all_into(list(direct.values()))

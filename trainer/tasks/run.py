@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from checkpoint.prefetch import prefetch_newest
 from trainer.arguments import TrainingArguments
 from trainer.config.load import blame
 from trainer.logs import logger
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 
 def run_task(args: TrainingArguments) -> None:
+    if args.local_process_index == 0:
+        prefetch_newest(Path(args.output_dir))
     job, trainer = _prepare(args, trains_at_once=True)
     with blame(args):
         trainer.train()
