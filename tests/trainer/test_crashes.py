@@ -22,8 +22,8 @@ OPTIONS = {"max_steps": 6, "save_steps": 2, "async_save": False, "eval_steps": 6
 def doomed(folder, die_at, options):
     save = Store.save
 
-    def noting_save(store, snapshot, crew=None):
-        path = save(store, snapshot, crew)
+    def noting_save(store, snapshot, *others):
+        path = save(store, snapshot, *others)
         Path(folder).with_name("promised").write_text(str(snapshot.step))
         return path
 
