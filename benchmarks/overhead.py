@@ -77,8 +77,10 @@ def loops() -> dict[str, float]:
         for loop in turn:
             with measure.scratch() as folder:
                 loop(watch := Stopwatch(), str(folder))
-            paces.setdefault(loop.__name__, []).extend(np.diff(watch.times[2:]))
-    return {name: statistics.median(each) for name, each in paces.items()}
+            paces.setdefault(loop.__name__, []).append(float(np.median(np.diff(watch.times[2:]))))
+    # The machine's speed drifts, so each turn is compared within itself.
+    ours_over = {name: statistics.median(np.divide(paces["ours"], each)) for name, each in paces.items()}
+    return {name: statistics.median(paces["ours"]) / ratio for name, ratio in ours_over.items()}
 
 
 _UNTIL_BUILT = "from benchmarks import models; models.gpt(models.GPT2_SMALL); import os; os._exit(0)"
