@@ -27,6 +27,8 @@ def test_a_manifest_that_slips_through_neither_outranks_nor_prunes(job, url):
     wait_for(old.link.stalled.is_set)
     new.link.down = "remove"
     new.mirroring.start()
+    # Filled in after step 2, it would rank lower.
+    wait_for(lambda: steps_in(url)[0] == 1)
     new.mirror(2).finish()
     old.link.release()
     old.finish()
