@@ -43,6 +43,10 @@ def retrying(operation: Callable[[], T], what: object) -> T:
     return operation()
 
 
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def in_parallel(work: Callable[[T], R], items: Sequence[T], most_threads: int = 8) -> list[R]:
     threads = min(len(items), most_threads, max(2, len(os.sched_getaffinity(0))))
     if threads <= 1:

@@ -23,7 +23,7 @@ def _read_newest(root: Path) -> None:
     with contextlib.suppress(OSError, CheckpointError), fs.opened(Path(os.devnull), os.O_WRONLY) as sink:
         for entry in Lister(root).scan().committed[:1]:
             # The state has to fit beside its own cached copy.
-            if 2 * entry.manifest.size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            if 2 * entry.manifest.size > fs.memory_bytes():
                 return
             for name in entry.manifest.files:
                 with fs.opened_plain_file(entry.path / name) as source:

@@ -58,10 +58,7 @@ class Checkpoint:
         path = self._file(f"{stem}.json")
         has_arrays = f"{stem}.safetensors" in self.manifest.files
         arrays = read_header(self._file(f"{stem}.safetensors")) if has_arrays else {}
-        if (
-            sum(array.nbytes for array in arrays.values())
-            > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
-        ):
+        if sum(array.nbytes for array in arrays.values()) > fs.memory_bytes() / 2:
             raise CheckpointError(f"the arrays of {path} would take more than half of this machine's memory")
 
         def read_once(name: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One update: forward and backward over the micro-batches, agreement among the ranks, and the optimizer's step."""
+"""One update: forward and backward over the micro-batches, the sum over the ranks, and the optimizer's step."""
 
 import functools
 import inspect
