@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint import tree
-from checkpoint.copying import copy_in_parallel
+from checkpoint.copying import copy_in_parallel, room_for
 from checkpoint.errors import SaveFailed
 from checkpoint.manifest import SLICED_FORMAT
 from checkpoint.placement import Placement, Share, part_to_write
@@ -23,7 +23,18 @@ from checkpoint.tensors import bytes_of
 class SnapshotTensor:
     """A tensor that waits for the writer. A live one is still the model's memory, until `StagingBuffer` copies it."""
 
-    __slots__ = ("_bytes", "_lock", "_wait", "dtype", "is_live", "must_be_finite", "nbytes", "placement", "shape")
+    __slots__ = (
+        "_as_made",
+        "_bytes",
+        "_lock",
+        "_wait",
+        "dtype",
+        "is_live",
+        "must_be_finite",
+        "nbytes",
+        "placement",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -32,20 +43,23 @@ class SnapshotTensor:
         live: bool = False,
         must_be_finite: bool = False,
         wait: Callable[[], object] | None = None,
-        as_bytes: np.ndarray | None = None,
     ) -> None:
-        """`wait` blocks until `array` has been filled, for a copy from a device that is still under way.
-
-        `as_bytes` is `bytes_of(array)`, from a caller that keeps it.
-        """
+        """`wait` blocks until `array` has been filled, for a copy from a device that is still under way."""
         self.dtype, self.shape, self.nbytes = array.dtype, array.shape, array.nbytes
         self.is_live, self.must_be_finite, self._wait = live, must_be_finite, wait
-        if as_bytes is None:
-            as_bytes = bytes_of(array if array.flags.c_contiguous else array.copy(order="C"))
-        self._bytes: np.ndarray | None = as_bytes
+        self._bytes: np.ndarray | None = bytes_of(array if array.flags.c_contiguous else array.copy(order="C"))
         self._lock = threading.Lock()
         # For a slice: where it lies in the whole tensor.
         self.placement: Placement | None = None
+        self._as_made = (self._bytes, self.shape, self.nbytes) if live else None
+
+    def renew(self) -> bool:
+        """Make one that began live, and has been released, as it was made. Says whether this is such a one."""
+        if self._bytes is not None or self._as_made is None:
+            return False
+        self._bytes, self.shape, self.nbytes = self._as_made
+        self.is_live, self.placement = True, None
+        return True
 
     def copy_to(self, out: np.ndarray, start: int) -> None:
         if self._wait is not None:
@@ -108,7 +122,7 @@ class StagingBuffer:
         if not sources:
             return
         # Room for all, since a later save may need it. A page takes no memory until it is used.
-        if len(self._memory) < (room := sum(each.nbytes for each in tensors)):
+        if len(self._memory) < (room := room_for([each.nbytes for each in tensors])):
             self._memory = np.empty(room, np.uint8)
         copies = copy_in_parallel([source for _, source in sources], self._memory)
         for (each, _), copy in zip(sources, copies, strict=True):

@@ -101,6 +101,9 @@ class Checkpointer:
 
         def write() -> float:
             try:
+                if not blocking:
+                    # The loop is held up until then, and the longer if it has to share the interpreter.
+                    is_described.wait()
                 compare_replicas()
                 self.folder.commit(snapshot)
             finally:

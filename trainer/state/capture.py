@@ -15,7 +15,6 @@ import paddle
 
 from checkpoint import fs
 from checkpoint.snapshot import SnapshotTensor, StagingBuffer
-from checkpoint.tensors import bytes_of
 from trainer.runtime import accelerator
 from trainer.runtime.accelerator import Accelerator
 from trainer.state.digest import digest
@@ -46,8 +45,8 @@ class Capture:
         self._buffer = StagingBuffer()
         self._live: list[SnapshotTensor] = []
         self._live_hashes: list[_Hashes] = []
-        # Making the views anew would be half of the time for which a save blocks the loop.
-        self._views: dict[str, tuple[tuple, np.ndarray, np.ndarray]] = {}
+        # With their layouts. Making them anew would be half of the time for which a save blocks the loop.
+        self._earlier: dict[str, tuple[tuple, SnapshotTensor]] = {}
         self._host_buffers: dict[str, paddle.Tensor] = {}
         self._side_stream: paddle.device.Stream | None = None
         # The device memory that is being copied, which must not be freed meanwhile.
@@ -60,19 +59,20 @@ class Capture:
     ) -> SnapshotTensor:
         """A `volatile` tensor may change in the forward pass, so it is copied at once."""
         # A view keeps its memory alive, so no other tensor can have come to lie at that address.
-        layout, known = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.strides), self._views.get(name)
-        if known is not None and known[0] == layout and not volatile:
-            _, view, as_bytes = known
+        layout, known = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.strides), self._earlier.get(name)
+        if known is not None and known[0] == layout and not volatile and known[1].renew():
+            held = known[1]
         elif (found := host_view(tensor)) is not None and not volatile:
-            _, view, as_bytes = self._views[name] = layout, found, bytes_of(found)
+            _, held = self._earlier[name] = layout, SnapshotTensor(found, live=True)
         elif not (volatile or tensor.place.is_cpu_place()) and tensor.size and (device := accelerator.current()):
             view, copied = self._copy_from_device(name, tensor, device)
             wait = functools.partial(self._wait_for, copied)
             return SnapshotTensor(view, must_be_finite=must_be_finite, wait=wait)
         else:
             return SnapshotTensor(to_array(tensor) if found is None else found.copy(), must_be_finite=must_be_finite)
-        self._live.append(SnapshotTensor(view, live=True, must_be_finite=must_be_finite, as_bytes=as_bytes))
-        return self._live[-1]
+        held.must_be_finite = must_be_finite
+        self._live.append(held)
+        return held
 
     def hash(self, tensors: Mapping[str, paddle.Tensor]) -> Callable[[], dict[str, str]]:
         """Gives each tensor's hash as of now, on any thread. Host memory is not copied: `preserve` hashes it."""

@@ -77,6 +77,7 @@ class RunState:
         self._parts: dict[str, Part] = {**self._tracked, **shared, **self._own}
         self.loads = 0
         self._before_lookahead: dict[str, Any] = {}
+        self._saved_data_attributes: dict[str, Any] = {}
 
     def version(self) -> tuple:
         """Equal at two moments if no step, event or load lies between them, and the same on every rank."""
@@ -219,12 +220,11 @@ class RunState:
     # Reading a batch ahead must not show in what is saved.
 
     def begin_lookahead(self) -> None:
-        """Until `end_lookahead`, the data's state is given as it is now."""
+        """Call right after `add_to`. Until `end_lookahead`, the data's state is given as it is now."""
         members = {name: each for name, each in self.registered.members().items() if name in _DATA_OBJECTS}
-        parts = {name: self._parts[name] for name in ("data", "data_attributes")} | {
-            "registered": Objects(members.copy)
-        }
+        parts = {"data": self._parts["data"], "registered": Objects(members.copy)}
         self._before_lookahead = {name: detached(part.state_dict()) for name, part in parts.items()}
+        self._before_lookahead["data_attributes"] = self._saved_data_attributes
 
     def end_lookahead(self) -> None:
         self._before_lookahead = {}
@@ -250,6 +250,8 @@ class RunState:
         with rng.as_training_left_them():
             small = self._gather_small()
         own = {name: small[name] for name in self._own}
+        # To look for them again would hash the dataset's arrays again.
+        self._saved_data_attributes = small["data_attributes"]
         if ranks.is_leader:
             shared = {name: small[name] for name in self._shared}
             snapshot.add_state("trainer_state", {"global_step": snapshot.step, "settings": settings, **shared})
