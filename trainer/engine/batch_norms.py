@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 import paddle
-from paddle.nn.layer.norm import _BatchNormBase
+
+from trainer.state.modes import BATCH_NORMS, STATISTICS
 
 
 class BatchNorms:
     """For one step. Each micro-batch begins from the statistics that the step began with."""
 
     def __init__(self, layers: Sequence[paddle.nn.Layer]) -> None:
-        self._tensors = [tensor for each in layers for tensor in (each._mean, each._variance)]
-        self._momenta = [each._momentum for each in layers for _ in range(2)]
+        self._tensors = [getattr(each, name) for each in layers for name in STATISTICS]
+        self._momenta = [each._momentum for each in layers for _ in STATISTICS]
         self._first = [each.numpy() for each in self._tensors]
 
     def take_changes(self) -> list[np.ndarray]:
@@ -31,5 +32,4 @@ class BatchNorms:
 
 
 def find_batch_norms(model: paddle.nn.Layer) -> list[paddle.nn.Layer]:
-    layers = model.sublayers(include_self=True)
-    return [each for each in layers if isinstance(each, _BatchNormBase | paddle.nn.BatchNorm)]
+    return [each for each in model.sublayers(include_self=True) if isinstance(each, BATCH_NORMS)]

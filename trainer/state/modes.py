@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable
 import paddle
 
 BATCH_NORMS = (paddle.nn.layer.norm._BatchNormBase, paddle.nn.BatchNorm)
+# Paddle keeps a batch norm's as parameters.
+STATISTICS = ("_mean", "_variance")
 Layers = dict[str, paddle.nn.Layer]
 
 

@@ -12,10 +12,9 @@ from trainer.runtime.device import describe_environment
 from trainer.state.capture import Capture
 from trainer.state.digest import digest
 from trainer.state.model import ModelState, is_parameter, is_volatile, split_tied
+from trainer.state.modes import STATISTICS
 
 _MOST_NAMED = 4
-# Paddle keeps a batch norm's as parameters.
-_STATISTICS = ("_mean", "_variance")
 
 
 class ReplicaCheck:
@@ -62,7 +61,7 @@ class ReplicaCheck:
         return {
             name: each
             for name, each in tensors.items()
-            if is_parameter(each) and each._is_initialized() and name.rpartition(".")[2] not in _STATISTICS
+            if is_parameter(each) and each._is_initialized() and name.rpartition(".")[2] not in STATISTICS
         }
 
     def _compare(
