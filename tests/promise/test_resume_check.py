@@ -1,6 +1,8 @@
 """A resume finds state that nothing saves, and raises no false alarm."""
 
+import multiprocessing
 import os
+import random
 import shutil
 import signal
 
@@ -162,6 +164,34 @@ def test_fresh_entropy_is_said_once(tmp_path, where):
     plain.run(tmp_path, parts, kill_at=7)
     assert plain.run(tmp_path, parts).count("fresh entropy") == 1
     assert verdicts(tmp_path) == [] and steps_saved(tmp_path)[-1] == 12
+
+
+def with_pythons_entropy():
+    unseeded = random.Random()
+    return {
+        "data_collator": lambda samples: stack_samples([(x + np.float32(unseeded.random()), y) for x, y in samples])
+    }
+
+
+def test_so_is_that_of_pythons_unseeded_generator(tmp_path):
+    plain.run(tmp_path, with_pythons_entropy, kill_at=7)
+    assert plain.run(tmp_path, with_pythons_entropy).count("fresh entropy") == 1
+
+
+def test_a_lost_counter_in_shared_memory_is_no_entropy(tmp_path):
+    def parts():
+        calls = multiprocessing.Value("i", 0)
+
+        def collate(samples):
+            with calls.get_lock():
+                calls.value += 1
+                return stack_samples([(x + np.float32(calls.value), y) for x, y in samples])
+
+        return {"data_collator": collate}
+
+    plain.run(tmp_path, parts, kill_at=7)
+    with pytest.raises(AssertionError, match="First difference: step 5, the batch"):
+        plain.run(tmp_path, parts)
 
 
 def test_going_back_with_edited_code_is_no_alarm(tmp_path):

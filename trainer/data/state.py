@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from trainer.data.wrappers import attributes_of, held_by, is_dataset, is_instance, is_stream, is_users
-from trainer.state import values
+from trainer.state import signatures, values
 from trainer.state.digest import digest
 from trainer.state.objects import is_stateful, left_as_found
 from trainer.state.tracking import TrackedState
@@ -127,7 +127,7 @@ def _outline(value: Any) -> Any:
         # Such a dict is a cache more often than not, and would call for a close look at every step.
         return None if isinstance(value, dict) else (id(value), len(value))
     is_large = isinstance(value, np.ndarray | paddle.Tensor) and math.prod(value.shape) > 4096
-    return id(value) if is_large else values.signature(value)
+    return id(value) if is_large else signatures.sampled(value)
 
 
 def _is_small(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import paddle
 
+from trainer.callbacks.base import TrainerState
 from trainer.callbacks.divergence import SpikeWatch
 from trainer.callbacks.handler import CallbackHandler
 from trainer.callbacks.progress import Progress
@@ -49,6 +51,7 @@ from trainer.state.model import Trainability
 from trainer.state.objects import Objects, is_stateful
 from trainer.state.optimizer import OptimizerState, own_settings
 from trainer.state.pretrained import PretrainedFiles
+from trainer.state.references import parts_of_model
 from trainer.state.replicas import ReplicaCheck
 from trainer.state.run_state import Part, RunState
 from trainer.state.scaler import ScalerState
@@ -289,15 +292,25 @@ def _build_run_state(
         layers = {
             f"registered {name}": each for name, each in users.registered.items() if isinstance(each, paddle.nn.Layer)
         }
-        return {"model": model, "criterion": users.criterion, "trainer": subclass, "args": args, **layers, **callbacks}
+        own = {"trainer": subclass, "args": args, "state": events.state}
+        return {"model": model, "criterion": users.criterion, **own, **layers, **callbacks}
+
+    def by_name() -> dict[str, Any]:
+        named = {name: getattr(users, name) for name in ("optimizer", "scheduler", "train_dataset", "eval_dataset")}
+        return parts_of_model(model) | {f"the {name}": each for name, each in named.items() if each is not None}
 
     def is_on_another_stage(path: str) -> bool:
         is_here = any(f"model.{name}.".startswith(path) for name, _ in model.named_sublayers())
         return ranks.topology.pipeline > 1 and path.startswith("model.") and not is_here
 
-    data_attributes = TrackedState(data.copy, lambda: [*saved_elsewhere(), *layers], holds_data=True)
+    data_roots = dict(data)
+    if type(rows := data.get("train_dataset")) is list:
+        # Only an object has attributes.
+        data_roots["train_dataset"] = types.SimpleNamespace(rows=rows)
+    data_attributes = TrackedState(data_roots.copy, lambda: [*saved_elsewhere(), *layers], holds_data=True)
     data_objects = [*data.values(), *data_attributes.objects()]
     ignored = {"trainer": inherited, "args": {each.name for each in dataclasses.fields(TrainingArguments)}}
+    ignored["state"] = set(vars(TrainerState()))
     return RunState(
         module.model_state,
         optimizer,
@@ -306,7 +319,11 @@ def _build_run_state(
         registered=Objects(registered, module.model_state),
         callbacks=Objects(lambda: events.named(stateful=True)),
         attributes=TrackedState(
-            roots, lambda: [*saved_elsewhere(), *data_objects], ignored=ignored, is_elsewhere=is_on_another_stage
+            roots,
+            lambda: [*saved_elsewhere(), *data_objects],
+            ignored=ignored,
+            is_elsewhere=is_on_another_stage,
+            by_name=by_name,
         ),
         data_attributes=data_attributes,
         files=files,

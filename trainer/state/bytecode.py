@@ -1,5 +1,6 @@
 """The names that users' code mentions. Nothing is run, and no source file is needed."""
 
+import dis
 import functools
 import inspect
 import types
@@ -29,6 +30,19 @@ def names_used_by(kind: Any, *, strings: bool = False) -> frozenset[str]:
     """What an instance mentions once it has been made."""
     later = (code for name, code in methods_of(kind) if name == "__call__" or not name.startswith("__"))
     return frozenset().union(*(names_in(code, strings=strings) for code in later))
+
+
+def names_stored_in(code: types.CodeType) -> set[str]:
+    """The attributes that it assigns, of whatever object."""
+    inner = (names_stored_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}.union(*inner)
+
+
+def own_methods(kind: type) -> list[types.CodeType]:
+    """Those that the class itself defines."""
+    methods = (each.fget if isinstance(each, property) else each for each in vars(kind).values())
+    found = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if inspect.isfunction(each))
+    return [each for each in found if each]
 
 
 def any_calls(things: Iterable[Any], name: str) -> bool:

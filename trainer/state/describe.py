@@ -26,7 +26,7 @@ import xxhash
 from checkpoint.redaction import is_secret, without_secrets
 from trainer.choices import Choice
 from trainer.state.bytecode import methods_of, names_in, names_used_by
-from trainer.state.model import ModelState, is_parameter, named_layers
+from trainer.state.model import LAYER_INTERNALS, ModelState, is_parameter, named_layers
 
 _DEEPEST, _MOST_LISTED, _MOST_READ = 5, 16, 100_000
 
@@ -51,7 +51,7 @@ _UNREPEATABLE = re.compile(
 # A path or address, a device, one of Paddle's generated names, a date or an id.
 _INCIDENTAL_TEXT = re.compile(r"^[^\s<]*[/\\]\S*$|^[/~]|^\S+\.[a-z]\w*$|^(cpu|[gxn]pu|cuda)\b|_\d+$|\d{4}|[\da-f]{8}")
 # PaddleNLP marks the layers whose weights it has drawn, which a restart skips.
-_LAYER_INTERNALS = frozenset({*vars(paddle.nn.Layer("layer")), "_is_initialized"})
+_LAYER_INTERNALS = LAYER_INTERNALS | {"_is_initialized"}
 _memories: dict[int, dict[str, Any]] = {}
 
 

@@ -23,6 +23,7 @@ from trainer.state.memory import Source, as_source, check_storable, host_view, o
 from trainer.state.modes import TrainingModes
 
 _WRAPPERS = (paddle.DataParallel, MetaParallelBase)
+LAYER_INTERNALS = frozenset(vars(paddle.nn.Layer("layer")))
 _IN_EVAL = "layers in eval mode"
 _ARITHMETIC = re.compile(r"dropout|_act$|^activation|_eps|^rope_theta$|_heads$")
 

@@ -43,7 +43,6 @@ class OptimizerState:
         """
         self._chain, self._model, self._holders = chain_of(optimizer), model, holders
         self._is_second = is_second
-        self._attributes = [Attributes(each, everything=model is None) for each in self._chain]
         self._in_model = {} if model is None else model.parameters()
         inside = set(map(id, self._in_model.values()))
         listed = parameters_held_by(self._chain[-1]) or list(self._in_model.values())
@@ -54,6 +53,7 @@ class OptimizerState:
         for named in (self._in_model, *((by_holder, by_position) if is_second else (by_position, by_holder))):
             for name, each in named.items():
                 self._known[self._names.setdefault(id(each), name)] = each
+        self._attributes = [Attributes(each, everything=model is None, parameters=self._known) for each in self._chain]
         # The parameters that it holds, those of the model first.
         self.parameters = {self._names[id(p)]: p for p in sorted(listed, key=lambda each: id(each) not in inside)}
         self._holder_names = {id(each): name for name, each in by_holder.items()}

@@ -4,19 +4,21 @@ import enum
 import functools
 import types
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import paddle
 
 from trainer.state import values
+from trainer.state.bytecode import names_stored_in, own_methods
+from trainer.state.initial import MOST_CHILDREN
+from trainer.state.model import LAYER_INTERNALS
 from trainer.state.objects import is_stateful
-from trainer.state.roles import is_installed
+from trainer.state.roles import is_installed, is_users_module
 
-# A longer container holds data, and is not searched.
-MOST_CHILDREN = 256
-LAYER_INTERNALS = frozenset(vars(paddle.nn.Layer("layer")))
+# What Paddle keeps on a parameter, of which `OptimizerSetup` saves what users may change.
+_PARAMETER_INTERNALS = frozenset({"optimize_attr", "regularizer", "need_clip", "is_distributed", "main_grad"})
 _DATA_MODULES = ("paddle.io.", "paddle.vision.transforms", "paddlenlp.datasets.", "paddlenlp.data.")
 _LEAVES = (*values.SCALARS, enum.Enum, *values.GENERATORS, np.ndarray, np.generic, paddle.Tensor)
 _NOT_OWNERS = (type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial, list, tuple, *_LEAVES)
@@ -28,29 +30,51 @@ class Owner:
     attributes: dict[str, Any]
 
 
-def find_owners(
-    given: Mapping[str, Any], excluded: Iterable[Any], ignored: Mapping[str, Collection[str]], holds_data: bool
-) -> tuple[dict[str, Owner], dict[str, Any]]:
-    """The objects whose attributes are tracked, and those that have a `state_dict`, by path.
+@dataclass
+class Found:
+    # By path: the objects whose attributes are tracked, those that have a `state_dict`, and all that were entered.
+    owners: dict[str, Owner] = field(default_factory=dict)
+    declared: dict[str, Any] = field(default_factory=dict)
+    entered: dict[str, Any] = field(default_factory=dict)
 
-    `ignored` gives, for a root that is only partly the user's, the attributes that are not.
+
+def find_owners(
+    given: Mapping[str, Any],
+    excluded: Iterable[Any],
+    ignored: Mapping[str, Collection[str]],
+    holds_data: bool,
+    first_paths: Mapping[int, str],
+) -> Found:
+    """`ignored` gives, for a root that is only partly the user's, the attributes that are not.
+
+    An object in `first_paths`, by its id, keeps that path wherever it has moved. A layer's attributes include the
+    layers that have been put into it since, and what users' code has set on its parameters, as `weight.mask`.
     """
-    owners: dict[str, Owner] = {}
-    declared: dict[str, Any] = {}
+    found = Found()
     roots = {name: each for name, each in given.items() if each is not None}
     seen = {id(each) for each in (*excluded, *roots.values())}
+    stored_by_roots = frozenset[str]().union(*(_stored_by(each.__class__) for each in roots.values()))
 
     def enter(path: str, thing: Any, has_saved_weights: bool) -> None:
-        attributes = _attributes_of(thing, has_saved_weights)
+        is_first, path = id(thing) in first_paths, first_paths.get(id(thing), path)
+        if path in found.entered and not is_first:
+            return
+        found.entered[path], attributes = thing, _attributes_of(thing, has_saved_weights)
         if path in ignored:
             attributes = {name: each for name, each in attributes.items() if name not in ignored[path]}
-        if attributes or not is_library(type(thing)):
-            owners[path] = Owner(thing, attributes)
+        children = {}
         if isinstance(thing, paddle.nn.Layer):
+            attributes |= _on_parameters(thing, stored_by_roots | _stored_by(thing.__class__))
             for name, layer in thing._sub_layers.items():
-                if layer is not None and id(layer) not in seen:
-                    seen.add(id(layer))
-                    enter(f"{path}.{name}", layer, has_saved_weights)
+                children[place := f"{path}.{name}"] = layer
+                if is_first and layer is not None and first_paths.get(id(layer)) != place:
+                    attributes[name] = layer
+        if attributes or not is_library(type(thing)):
+            found.owners[path] = Owner(thing, attributes)
+        for place, layer in children.items():
+            if layer is not None and id(layer) not in seen:
+                seen.add(id(layer))
+                enter(place, layer, has_saved_weights)
         if attributes:
             holders.append((path, thing, attributes))
 
@@ -71,7 +95,7 @@ def find_owners(
             return
         elif is_stateful(value) and not isinstance(value, paddle.nn.Layer):
             seen.add(id(value))
-            declared[path] = value
+            found.declared[path] = value
         elif _belongs(value, holder, holds_data):
             seen.add(id(value))
             enter(path, value, False)
@@ -92,7 +116,7 @@ def find_owners(
     for path, thing, attributes in holders:
         for name, value in attributes.items():
             look_into(f"{path}.{name}", value, thing)
-    return owners, declared
+    return found
 
 
 def _belongs(value: Any, holder: Any, holds_data: bool) -> bool:
@@ -125,6 +149,18 @@ def _attributes_of(thing: Any, has_saved_weights: bool) -> dict[str, Any]:
         return found
     tensors = {**thing._buffers, **thing._parameters}
     return found | ({name: tensors[name] for name in unsaved if name in tensors} if has_saved_weights else tensors)
+
+
+def _on_parameters(layer: paddle.nn.Layer, names: frozenset[str]) -> dict[str, Any]:
+    held = ((key, vars(each)) for key, each in layer._parameters.items() if each is not None) if names else ()
+    return {f"{key}.{name}": own[name] for key, own in held for name in sorted(names.intersection(own))}
+
+
+@functools.lru_cache(maxsize=512)
+def _stored_by(kind: Any) -> frozenset[str]:
+    """The attributes that users' code in a class assigns."""
+    methods = (each for base in kind.__mro__ if is_users_module(base.__module__) for each in own_methods(base))
+    return frozenset[str]().union(*map(names_stored_in, methods)) - _PARAMETER_INTERNALS
 
 
 @functools.lru_cache(maxsize=512)

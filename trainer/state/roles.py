@@ -12,10 +12,11 @@ import textwrap
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Any, Generic, Protocol
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_PLAIN_BASES = (object, tuple, list, dict, types.SimpleNamespace, abc.ABC, Generic)
+_PLAIN_BASES = (object, tuple, list, dict, types.SimpleNamespace, abc.ABC, Generic, Protocol)
+_TRANSFORMS = "paddle.vision.transforms."
 _PER_PROCESS = re.compile(
     r"(time|perf_counter|monotonic|process_time)(_ns)?|(utc)?now|default_timer|getpid|gethostname|uuid\d|mk[ds]temp"
 )
@@ -76,7 +77,9 @@ def roles_in(kind: type) -> Roles:
                     except (OSError, SyntaxError):
                         # A dataclass's generated methods have no source, and change nothing.
                         roles.has_source &= name.startswith("__") and name not in ("__call__", "__getitem__")
-    roles.timers, roles.drawn = (_assigned_from(calls, list(methods.values())) for calls in (_PER_PROCESS, _DRAWS))
+    # In doubt an attribute is state: it may have been drawn, and is no timer.
+    roles.drawn = _assigned_from(_DRAWS, list(methods.values()), by_field=False)
+    roles.timers = _assigned_from(_PER_PROCESS, list(methods.values()), by_field=True)
     roles.opens = _opens([node for method in methods.values() for node in ast.walk(method)])
     by_name = {name: method for (_, name), method in methods.items()}
     later = [method for (_, name), method in methods.items() if name not in ("__init__", "__post_init__")]
@@ -110,13 +113,14 @@ def roles_in(kind: type) -> Roles:
 def is_plain_class(kind: type) -> bool:
     """Whether an instance is no more than its attributes, so that it can be made again without running its code."""
     bases = [base for base in kind.__mro__ if base not in _PLAIN_BASES]
-    if any(
-        is_installed(base.__module__) or base.__module__.startswith("trainer.") or "__del__" in vars(base)
-        for base in bases
-    ):
+    if not all(is_users_module(base.__module__) or base.__module__.startswith(_TRANSFORMS) for base in bases):
         return False
-    is_more = hasattr(kind, "state_dict") or roles_in(kind).opens or roles_in(kind).timers
+    is_more = hasattr(kind, "state_dict") or hasattr(kind, "__del__") or roles_in(kind).opens or roles_in(kind).timers
     return not is_more and (bool(bases) or kind is types.SimpleNamespace)
+
+
+def is_users_module(module: str) -> bool:
+    return module.partition(".")[0] not in ("trainer", "checkpoint") and not is_installed(module)
 
 
 @functools.cache
@@ -160,17 +164,24 @@ def _opens(nodes: list[ast.AST]) -> bool:
     return any(isinstance(node, ast.Global) or _OPENS.fullmatch(_called(node)) for node in set(nodes) - closed_again)
 
 
-def _assigned_from(calls: re.Pattern[str], methods: list[ast.stmt]) -> set[str]:
-    """The attributes whose value comes from one of `calls`."""
+def _assigned_from(calls: re.Pattern[str], methods: list[ast.stmt], by_field: bool) -> set[str]:
+    """The attributes whose value comes from one of `calls`. `by_field` tells a record's fields apart."""
     tainted: set[str] = set()
     variables: set[tuple[ast.AST, str]] = set()
+    keys: set[str] = set()
 
-    def is_tainted(method: ast.AST, value: ast.AST) -> bool:
-        return any(
+    def is_tainted(method: ast.AST, node: ast.AST) -> bool:
+        if by_field and (key := _key_of(node)) is not None:
+            return key in keys
+        if by_field and (fields := _fields(node)):
+            found = [(key, is_tainted(method, value)) for key, value in fields]
+            keys.update(key for key, is_found in found if is_found and key)
+            return all(is_found for _, is_found in found)
+        return bool(
             (isinstance(node, ast.Call) and not _own(node.func) and calls.fullmatch(_called(node)))
             or _own(node) in tainted
             or (isinstance(node, ast.Name) and (method, node.id) in variables)
-            for node in ast.walk(value)
+            or any(is_tainted(method, each) for each in ast.iter_child_nodes(node))
         )
 
     # A reading seldom passes through more variables than this.
@@ -181,7 +192,28 @@ def _assigned_from(calls: re.Pattern[str], methods: list[ast.stmt]) -> set[str]:
                 if (targets := _targets(node)) and any(value and is_tainted(method, value) for value in values):
                     tainted.update(_written(node))
                     variables.update((method, each.id) for each in targets if isinstance(each, ast.Name))
+                    keys.update(filter(None, map(_key_of, targets)))
     return tainted
+
+
+def _key_of(node: ast.AST) -> str | None:
+    """The `k` of `x["k"]` or `x.get("k")`."""
+    match node:
+        case (
+            ast.Subscript(slice=ast.Constant(value=str(key)))
+            | ast.Call(func=ast.Attribute(attr="get" | "pop"), args=[ast.Constant(value=str(key)), *_])
+        ):
+            return key
+    return None
+
+
+def _fields(node: ast.AST) -> list[tuple[Any, ast.AST]]:
+    """The values in a dict, list or tuple that is written out, or in a call of a class, each with its key if any."""
+    if isinstance(node, ast.Dict):
+        return [(getattr(key, "value", None), value) for key, value in zip(node.keys, node.values, strict=True)]
+    if isinstance(node, ast.Call) and (_called(node) == "dict" or _called(node)[:1].isupper()):
+        return [*((None, each) for each in node.args), *((each.arg, each.value) for each in node.keywords)]
+    return [(None, each) for each in node.elts] if isinstance(node, ast.List | ast.Tuple) else []
 
 
 def _unpacked(node: ast.AST) -> list[ast.AST]:

@@ -3,48 +3,47 @@
 import contextlib
 import copy
 import functools
-import os
-import re
+import operator
+import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import is_dataclass
 from datetime import datetime
 from typing import Any
 
-import numpy as np
 import paddle
 
 from checkpoint import tree
 from checkpoint.errors import SaveFailed
-from checkpoint.redaction import is_secret, redact
+from checkpoint.redaction import is_secret
 from trainer.logs import logger
 from trainer.state import values
+from trainer.state.decoder import CALLABLE_KINDS, Decoder
+from trainer.state.encoder import MOST_BYTES, Encoder
+from trainer.state.exclusions import (
+    CACHE_NAME,
+    filled_with,
+    guards_of,
+    holds_a_secret,
+    is_only_a_cache,
+    is_path,
+    is_timer,
+    setup_flags,
+)
+from trainer.state.initial import Initial
+from trainer.state.model import LAYER_INTERNALS
 from trainer.state.objects import Objects
-from trainer.state.owners import LAYER_INTERNALS, MOST_CHILDREN, Owner, find_owners, is_library
-from trainer.state.roles import Guard, Roles, is_plain_class, roles_in
+from trainer.state.owners import Found, Owner, find_owners, is_library
+from trainer.state.references import References, find_class
+from trainer.state.roles import Roles, is_plain_class, roles_in
+from trainer.state.signatures import WholeSignature
 
 # The roots that are callbacks begin with this.
 CALLBACK = "callback "
 # A cache that is smaller than this is saved like any other state, in case it is more than a cache.
 CACHE_BYTES = 64 << 10
-# For what a dataset or collator holds. Elsewhere arrays have no limit, and this is that of everything else.
-MOST_BYTES = 16 << 20
-_KEPT_BYTES = 1 << 20
-_CACHE_NAME = re.compile(r"(^|_)(cache[ds]?|memo)(_|$)", re.IGNORECASE)
 # Noted for an attribute whose objects an opening event makes. A hook may refer to them, so they are filled in place.
 _MAKES_OBJECTS = "objects"
-_MISSING: Any = object()
-
-
-@dataclass
-class _Initial:
-    """An attribute as it was first seen."""
-
-    value: Any
-    signature: Any
-    given: dict[tuple, Any]
-    # To put it back, if it is small; or for a long list its items, so that a shuffle can be saved as an order.
-    copy: Any = _MISSING
-    items: list[Any] | None = None
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 class TrackedState:
@@ -64,17 +63,20 @@ class TrackedState:
         ignored: Mapping[str, Collection[str]] | None = None,
         with_caches: bool = True,
         is_elsewhere: Callable[[str], bool] = lambda path: False,
+        by_name: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         """`ignored` gives, for a root that is only partly the user's, the attributes that are not.
 
-        `is_elsewhere` knows the paths, with a closing dot, of objects that only another rank has.
+        `is_elsewhere` knows the paths, with a closing dot, of objects that only another rank has. `by_name` gives
+        what an attribute may refer to, beside the objects that are found at the start.
         """
-        self._is_elsewhere = is_elsewhere
+        self._is_elsewhere, self._by_name = is_elsewhere, by_name
         self._roots, self._saved_elsewhere = roots, saved_elsewhere
         self._holds_data, self._ignored, self._with_caches = holds_data, ignored or {}, with_caches
-        self._initial: dict[str, dict[str, _Initial]] = {}
+        self._initial: dict[str, dict[str, Initial]] = {}
         self._seen_roots: set[str] = set()
-        self._first_objects: dict[int, Any] = {}
+        self._first_objects: dict[str, Any] = {}
+        self._first_paths: dict[int, str] = {}
         # Loaded state whose owner does not exist yet, as `on_train_begin` may make it.
         self._waiting: dict[str, dict[str, Any]] = {}
         # What had changed after an opening event, which a resume repeats; with the numbers after `on_train_begin`.
@@ -85,59 +87,67 @@ class TrackedState:
     def watch(self) -> None:
         """Take note of roots that are new, as they are now."""
         if new := self._roots().keys() - self._seen_roots:
-            for path, owner in self._walk()[0].items():
-                if path.partition(".")[0] in new:
-                    self._initial[path] = {name: _first_sight(value) for name, value in owner.attributes.items()}
-                    self._first_objects[id(owner.thing)] = owner.thing
+            firsts = {path: each for path, each in self._walk().entered.items() if path.partition(".")[0] in new}
+            self._first_objects |= firsts
+            self._first_paths |= {id(each): path for path, each in firsts.items()}
+            is_foreign, references = self._foreign_test(), self._references()
+            for path, owner in self._walk().owners.items():
+                if path in firsts:
+                    self._initial[path] = {
+                        name: Initial(value, functools.partial(self._signature, is_foreign), is_foreign, references)
+                        for name, value in owner.attributes.items()
+                    }
             self._seen_roots |= new
 
     def objects(self) -> list[Any]:
-        owners, declared = self._walk()
-        return [*(owner.thing for owner in owners.values()), *declared.values()]
+        found = self._walk()
+        return [*(owner.thing for owner in found.owners.values()), *found.declared.values()]
 
     def state_dict(self) -> dict[str, Any]:
         """Empty if nothing has changed. It shares no memory with the objects."""
-        owners, declared = self._walk()
-        found = self._all_changes(owners)
-        found |= {path: changes for path, changes in self._waiting.items() if path not in owners}
-        state = {"attributes": found, "declared": _declared_state(declared), "at_openings": self._at_openings}
+        found = self._walk()
+        changed = self._all_changes(found.owners)
+        changed |= {path: changes for path, changes in self._waiting.items() if path not in found.owners}
+        state = {"attributes": changed, "declared": _declared_state(found.declared), "at_openings": self._at_openings}
         return {name: part for name, part in state.items() if part}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Attributes that `state` lacks are left as they are; see `reset`."""
         self.watch()
-        owners, declared = self._walk()
+        found = self._walk()
         saved, self._at_openings = state.get("attributes", {}), dict(state.get("at_openings", {}))
-        values.plain_class.cache_clear()  # A notebook may have defined a class anew.
-        for path, changes in saved.items():
-            for name, (in_place, value) in changes.items() if path in owners else ():
+        find_class.cache_clear()  # A notebook may have defined a class anew.
+        entries = [(path, name, *entry) for path, changes in saved.items() for name, entry in changes.items()]
+        for path, name, in_place, value in sorted(entries, key=lambda entry: _turn(entry[3])):
+            if path in found.entered:
+                owner = found.owners.get(path) or Owner(found.entered[path], {})
                 if isinstance(value, dict) and "copy of the model" in value:
-                    _copy_model(owners["model"].thing, owners[path], name, value["copy of the model"])
-                    owners, declared = self._walk()
+                    _copy_model(found.entered["model"], owner, name, value["copy of the model"])
                 else:
                     # An object's class may be gone from the program.
                     with contextlib.suppress(values.NotPlain):
-                        self._restore(path, owners[path], name, value, in_place)
-        waiting = (path for path in saved if path not in owners and not self._is_elsewhere(f"{path}."))
+                        self._restore(path, owner, name, value, in_place)
+                found = found if _turn(value) else self._walk()
+        waiting = (path for path in saved if path not in found.entered and not self._is_elsewhere(f"{path}."))
         self._waiting = {path: saved[path] for path in waiting}
-        Objects(lambda: declared).load_state_dict(state.get("declared", {}))
+        Objects(lambda: found.declared).load_state_dict(state.get("declared", {}))
 
     def reset(self, keep: Mapping[str, Any], only: Callable[[str, Any], bool] = lambda path, value: True) -> None:
         """Undo the changes that the state `keep` does not have, where `only(owner's path, value)` holds."""
-        owners, kept = self._walk()[0], keep.get("attributes", {})
+        owners, kept = self._walk().owners, keep.get("attributes", {})
         for path, changes in self._all_changes(owners).items():
             thing = owners[path].thing
             for name in changes.keys() - kept.get(path, {}).keys():
                 initial = self._initial.get(path, {}).get(name)
                 if not only(path, owners[path].attributes[name]):
                     continue
-                if initial is None and hasattr(type(thing), name):
+                if initial is not None:
+                    with contextlib.suppress(values.NotPlain):
+                        _set(thing, name, initial.restored(self._references()))
+                elif (layer := self._first_layer(path, thing, name)) is not None:
+                    _set(thing, name, layer)
+                elif hasattr(type(thing), name):
                     delattr(thing, name)
-                elif initial is not None and initial.items is not None:
-                    initial.value[:] = initial.items
-                    _set(thing, name, initial.value)
-                elif initial is not None and initial.copy is not _MISSING:
-                    _set(thing, name, values.decode(initial.copy, initial.value, in_place=True))
 
     @contextlib.contextmanager
     def preserved(self, only: Callable[[str, Any], bool] = lambda path, value: True) -> Iterator[None]:
@@ -152,7 +162,7 @@ class TrackedState:
     def note_opening(self, is_train_begin: bool) -> None:
         """Call after an event that a resume repeats. What it has set is saved even if it gets its first value back."""
         noted = {path: dict(names) for path, names in self._at_openings.items()}
-        owners = self._walk()[0]
+        owners = self._walk().owners
         new = [f"{path}." for path in owners.keys() - self._initial.keys()]
         for path, changes in self._all_changes(owners).items():
             for name, (_, value) in changes.items():
@@ -177,77 +187,112 @@ class TrackedState:
         return {**state, "attributes": kept}
 
     def _all_changes(self, owners: Mapping[str, Owner]) -> dict[str, dict[str, tuple[bool, Any]]]:
-        addresses = functools.cache(
-            lambda: {each.data_ptr() for each in self._saved_elsewhere() if _is_dense_tensor(each)}
-        )
-        found, saved_whole = {}, set[int]()
+        found, saved_whole, is_foreign, references = {}, set[int](), self._foreign_test(), self._references()
         for path, owner in owners.items():
             if id(owner.thing) not in saved_whole:
-                found[path] = self._changes(path, owners, lambda address: address in addresses(), saved_whole)
+                found[path] = self._changes(path, owners, is_foreign, references, saved_whole)
         return {path: changes for path, changes in found.items() if changes}
 
-    def _walk(self) -> tuple[dict[str, Owner], dict[str, Any]]:
-        return find_owners(self._roots(), self._saved_elsewhere(), self._ignored, self._holds_data)
+    def _walk(self) -> Found:
+        return find_owners(self._roots(), self._saved_elsewhere(), self._ignored, self._holds_data, self._first_paths)
+
+    def _foreign_test(self) -> Callable[[int], bool]:
+        """Says of an address whether a tensor that is saved elsewhere lies there now."""
+        addresses = functools.cache(
+            lambda: {each.data_ptr() for each in self._saved_elsewhere() if values.is_dense_tensor(each)}
+        )
+        return lambda address: address in addresses()
+
+    def _references(self) -> References:
+        return References(lambda: {**self._first_objects, **self._by_name()})
+
+    def _signature(self, is_foreign: Callable[[int], bool], value: Any) -> int | None:
+        def looks_inside(thing: Any) -> bool:
+            return id(thing) not in self._first_paths and is_plain_class(thing.__class__)
+
+        return WholeSignature(MOST_BYTES, self._holds_data, is_foreign, looks_inside).of(value)
+
+    def _first_layer(self, path: str, thing: Any, name: str) -> paddle.nn.Layer | None:
+        """The one that was in that place of a layer at the start."""
+        return self._first_objects.get(f"{path}.{name}") if _is_child(thing, name) else None
 
     def _changes(
-        self, path: str, owners: Mapping[str, Owner], is_foreign: Callable[[int], bool], saved_whole: set[int]
+        self,
+        path: str,
+        owners: Mapping[str, Owner],
+        is_foreign: Callable[[int], bool],
+        references: References,
+        saved_whole: set[int],
     ) -> dict[str, tuple[bool, Any]]:
         """Each changed attribute that is state: whether it is still the same object, and a copy of its value.
 
         The ids of the objects within those values are added to `saved_whole`.
         """
         owner, initial, at_openings = owners[path], self._initial.get(path, {}), self._at_openings.get(path, {})
+        signature = functools.partial(self._signature, is_foreign)
         changed = {
             name: value
             for name, value in owner.attributes.items()
-            if (first := initial.get(name)) is None or name in at_openings or _has_changed(first, value)
+            if (first := initial.get(name)) is None or name in at_openings or first.differs_from(value, signature)
         }
         if not changed:
             return {}
         roles, found = roles_in(owner.thing.__class__), dict[str, tuple[bool, Any]]()
-        handles, dropped, objects = set(), set(), {}
+        handles, dropped, named, objects = set(), set(), set(), {}
         for name, value in changed.items():
             first, is_same = initial.get(name), name in initial and initial[name].value is value
-            if not self._with_caches and _is_only_a_cache(name, value, first, roles):
+            if not self._with_caches and is_only_a_cache(name, value, first and first.copy, roles):
                 continue
-            is_unread = (
-                name in roles.logs if path.startswith(CALLBACK) else path in self._ignored and name not in roles.read
-            )
-            if is_unread and isinstance(value, values.CONTAINERS):
+            if isinstance(value, values.CONTAINERS) and self._is_unread(path, owner.thing, name, roles):
+                # What a log holds does not matter, but it has to be there.
+                if (first is None or first.value is None) and type(value) in (list, dict) and name not in at_openings:
+                    found[name] = False, Encoder(MOST_BYTES, False).encode(type(value)())
                 continue
             # Once what these ask about has come back, nothing would set the attribute again.
-            guards = [] if name in at_openings else _guards_of(name, roles, changed)
-            if _is_path(value) and (not guards or name in roles.timers or any(each.is_first_use for each in guards)):
+            guards = [] if name in at_openings else guards_of(name, roles, changed)
+            if is_path(value) and (not guards or name in roles.timers or any(each.is_first_use for each in guards)):
                 handles |= {name} if any(each.is_first_use for each in guards) else set()
                 continue
-            if _is_timer(name, value, roles):
+            if is_timer(name, value, roles):
                 if guards and isinstance(value, float | datetime) and (first is None or first.value is None):
                     found[name] = False, values.restarted_clock(value)
                 continue
-            # An object that a new process has too is restored through its attributes.
-            if first and type(first.value) is type(value) and f"{path}.{name}" in self._initial:
+            if self._is_restored_by_its_attributes(f"{path}.{name}", value, owners):
+                continue
+            was = self._first_layer(path, owner.thing, name) if first is None else first.value
+            # A function that is made on first use may be a hook, or a part of a patch.
+            if isinstance(value, _FUNCTIONS) and not callable(was) and any(name in each.bound for each in roles.guards):
+                handles.add(name)
                 continue
             is_cache = self._may_be_cache(name, owner.thing, roles)
-            encoder = values.Encoder(CACHE_BYTES if is_cache else MOST_BYTES, is_cache or self._holds_data, is_foreign)
-            encoder.given = first.given if first else {}
+            encoder = Encoder(CACHE_BYTES if is_cache else MOST_BYTES, is_cache or self._holds_data, is_foreign)
+            encoder.references, encoder.given = references, first.given if first else {}
             if at_openings.get(name) != _MAKES_OBJECTS:
                 encoder.can_remake = self._can_remake
             try:
-                if is_same and (order := _order_of(value, initial[name].items)) is not None:
+                if first and is_same and (order := first.order_of(value, signature)) is not None:
                     found[name] = True, {"order": order}
                 elif f"{path}.{name}" in owners and _is_a_copy(value, owners.get("model")):
                     found[name] = False, {"copy of the model": [each.training for each in _layers_of(value)]}
+                elif _is_child(owner.thing, name) and id(value) not in self._first_paths:
+                    found[name] = False, encoder.encode_layer(value)
+                elif _is_child(owner.thing, name):
+                    found[name] = False, encoder.named("reference", self._first_paths[id(value)])
                 else:
                     found[name] = is_same, encoder.encode(value)
                 objects[name] = encoder.objects
+                named |= {name} if encoder.has_names else set()
             except values.NotPlain:
                 handles.add(name)
+                if (callable(was) and value is not was) or any(map(callable, encoder.given.values())):
+                    self._report(path, name, "has been replaced by what a checkpoint cannot hold")
             except values.TooLarge:
                 dropped.add(name)
-                self._report(path, name, is_cache)
-        handles |= {name for name, (_, value) in found.items() if _holds_a_secret(name, value)}
-        flags = {name for name, value in changed.items() if isinstance(value, bool) or objects.get(name)}
-        left_out = handles | _setup_flags(roles, handles, flags) | _filled_with(roles, dropped, changed)
+                if not (is_cache and CACHE_NAME.search(name)):
+                    self._report(path, name, "is taken for a cache" if is_cache else f"is over {MOST_BYTES >> 20} MiB")
+        handles |= {name for name, (_, value) in found.items() if holds_a_secret(name, value)}
+        flags = {name for name, value in changed.items() if isinstance(value, bool) or objects.get(name)} | named
+        left_out = handles | setup_flags(roles, handles, flags) | filled_with(roles, dropped, changed)
         if roles.timers:
             # Such as the step at which the clock was started.
             steps = {name for name, value in changed.items() if "step" in name and type(value) is int}
@@ -255,20 +300,33 @@ class TrackedState:
                 name for name in steps if at_openings.get(name) == changed[name] and name not in roles.counters
             }
         saved_whole.update(*(ids for name, ids in objects.items() if name not in left_out))
-        return {name: found[name] for name in sorted(found) if name not in left_out}
+        kept = {name: found[name] for name in sorted(found) if name not in left_out}
+        return kept | _aliases(owner.attributes, kept, changed)
+
+    def _is_unread(self, path: str, thing: Any, name: str, roles: Roles) -> bool:
+        if path.startswith(CALLBACK):
+            return name in roles.logs
+        # The arguments and the Trainer's state are there for others to read.
+        return path in self._ignored and name not in roles.read and not is_dataclass(thing)
+
+    def _is_restored_by_its_attributes(self, path: str, value: Any, owners: Mapping[str, Owner]) -> bool:
+        """Whether a new process has an object of that class at `path`, which is as good as `value`."""
+        is_there = path in self._initial and path in owners and owners[path].thing is value
+        is_alike = type(self._first_objects.get(path)) is type(value)
+        return is_there and is_alike and not isinstance(value, (*_FUNCTIONS, paddle.nn.Sequential))
 
     def _can_remake(self, thing: Any) -> bool:
         """A plain object that training has made. One that holds a path may have made a file there."""
-        is_new = id(thing) not in self._first_objects and is_plain_class(thing.__class__)
+        is_new = id(thing) not in self._first_paths and is_plain_class(thing.__class__)
         if not is_new or any(map(is_secret, getattr(type(thing), "_fields", ()))):
             return False
-        return not any(map(_is_path, values.attributes_of(thing).values()))
+        return not any(map(is_path, values.attributes_of(thing).values()))
 
     def _may_be_cache(self, name: str, thing: Any, roles: Roles) -> bool:
         is_layer = isinstance(thing, paddle.nn.Layer)
         if is_layer and (name in thing._parameters or name in roles.counters | (roles.drawn & roles.read)):
             return False
-        if _CACHE_NAME.search(name):
+        if CACHE_NAME.search(name):
             return True
         if not roles.has_source or is_library(type(thing)):
             return self._holds_data
@@ -277,81 +335,69 @@ class TrackedState:
         return is_scratch or (name in roles.recomputed and (is_layer or self._holds_data))
 
     def _restore(self, path: str, owner: Owner, name: str, saved: Any, in_place: bool) -> None:
-        current = owner.attributes.get(name)
+        thing, initial = owner.thing, self._initial.get(path, {}).get(name)
+        current = thing._sub_layers[name] if _is_child(thing, name) else owner.attributes.get(name)
         # A checkpoint is a stranger's file: it may set values, never replace a method or reach Paddle's internals.
-        internals = LAYER_INTERNALS if isinstance(owner.thing, paddle.nn.Layer) else self._ignored.get(path, ())
+        internals = LAYER_INTERNALS if isinstance(thing, paddle.nn.Layer) else self._ignored.get(path, ())
+        # PaddleNLP's import makes tensors callable.
+        is_code = callable(current) and not isinstance(current, paddle.Tensor)
         if (
-            name.startswith("__")
+            name.rpartition(".")[2].startswith("__")
             or name in internals
-            # PaddleNLP's import makes tensors callable.
-            or (callable(current) and not isinstance(current, paddle.Tensor) and not values.is_object(saved))
-            or callable(getattr(type(owner.thing), name, None))
+            or (is_code and values.kind_of(saved) not in CALLABLE_KINDS)
+            or callable(getattr(type(thing), name, None))
         ):
             return
         # A parameter cannot be replaced.
-        in_place |= isinstance(owner.thing, paddle.nn.Layer) and name in owner.thing._parameters
+        in_place |= isinstance(thing, paddle.nn.Layer) and name in thing._parameters
         # Others may refer to an object that the repeated event has made.
-        in_place |= values.is_object(saved) and name in self._at_openings.get(path, {})
+        in_place |= values.kind_of(saved) == "object" and name in self._at_openings.get(path, {})
         if isinstance(saved, dict) and "order" in saved:
-            items = getattr(self._initial.get(path, {}).get(name), "items", None)
-            if isinstance(current, list) and items is not None and len(items) == len(saved["order"]):
-                current[:] = [items[index] for index in saved["order"].tolist()]
-        elif (value := values.decode(saved, current, in_place)) is not current or name not in owner.attributes:
-            _set(owner.thing, name, value)
+            if initial and isinstance(current, list):
+                initial.put_in_order(current, saved["order"])
+        elif isinstance(saved, dict) and "same as" in saved:
+            with contextlib.suppress(LookupError, TypeError):
+                _set(thing, name, functools.reduce(operator.getitem, saved["same as"], values.attributes_of(thing)))
+        else:
+            value = Decoder(self._references(), initial.given if initial else {}).decode(saved, current, in_place)
+            if value is not current or name not in owner.attributes:
+                _set(thing, name, value)
 
-    def _report(self, path: str, name: str, is_cache: bool) -> None:
-        if (path, name) not in self._reported and not (is_cache and _CACHE_NAME.search(name)):
+    def _report(self, path: str, name: str, why: str) -> None:
+        if (path, name) not in self._reported:
             self._reported.add((path, name))
-            why = "is taken for a cache" if is_cache else f"is over {MOST_BYTES >> 20} MiB"
             way_out = "If it decides the result, give its owner state_dict and load_state_dict"
             logger.info("%s.%s %s, and is not saved. %s.", path, name, why, way_out)
 
 
-def _first_sight(value: Any) -> _Initial:
-    initial = _Initial(value, values.signature(value), values.items_by_place(value))
-    if type(value) is list and len(value) > MOST_CHILDREN:
-        initial.items = list(value)
-    else:
-        with contextlib.suppress(values.NotPlain, values.TooLarge):
-            initial.copy = values.Encoder(_KEPT_BYTES, count_arrays=True, given=initial.given).encode(value)
-    return initial
+def _turn(saved: Any) -> int:
+    """Layers are made first, since others may refer to them, and an alias comes after what it stands for."""
+    if not isinstance(saved, dict):
+        return 1
+    return 0 if "copy of the model" in saved or values.kind_of(saved) == "layer" else 1 + ("same as" in saved)
 
 
-def _has_changed(initial: _Initial, value: Any) -> bool:
-    if value is initial.value and type(value) in values.SCALARS:
-        return False
-    now = values.signature(value)
-    return now != initial.signature or (now is None and value is not initial.value)
+def _is_child(thing: Any, name: str) -> bool:
+    return isinstance(thing, paddle.nn.Layer) and name in thing._sub_layers
 
 
-def _order_of(value: Any, items: list[Any] | None) -> np.ndarray | None:
-    """Where each item of `value` stood in `items`, if it is those in another order."""
-    if items is None or len(value) != len(items):
-        return None
-    places = {id(each): place for place, each in enumerate(items)}
-    order = [places.get(id(each), -1) for each in value]
-    return None if -1 in order else np.array(order, np.int64)
-
-
-def _is_path(value: Any) -> bool:
-    """Unlike a tag such as `train/loss`."""
-    if not isinstance(value, str) or "/" not in value:
-        return isinstance(value, os.PathLike)
-    return value.startswith(("/", "~")) or "://" in value or os.path.isdir(value.partition("/")[0])
-
-
-def _is_timer(name: str, value: Any, roles: Roles) -> bool:
-    if isinstance(value, list | tuple) and name in roles.timers:
-        return all(isinstance(each, float) for each in value[-1:])
-    # Without the source, only seconds since 1970 can be told.
-    is_date = not roles.has_source and isinstance(value, float) and 1.5e9 < value < 4e9
-    return is_date or (isinstance(value, int | float | str | datetime) and name in roles.timers)
-
-
-def _guards_of(name: str, roles: Roles, changed: Collection[str]) -> list[Guard]:
-    """Those that set `name` depending on other attributes, which have changed."""
-    guards = [each for each in roles.guards if name in each.bound and not each.tested.isdisjoint(changed)]
-    return [] if any(name in each.tested and each.is_first_use for each in guards) else guards
+def _aliases(
+    attributes: Mapping[str, Any], kept: Mapping[str, tuple[bool, Any]], changed: Collection[str]
+) -> dict[str, tuple[bool, Any]]:
+    """Those of `kept` that are another attribute of their owner, or an item of one, with the keys that lead there."""
+    rebound = [name for name, (is_same, _) in kept.items() if not is_same]
+    wanted = {name: attributes[name] for name in rebound if isinstance(attributes[name], values.MUTABLE)}
+    homes: dict[int, list[Any]] = {}
+    for name in sorted(attributes.keys() - (set(changed) - kept.keys()), key=lambda each: (each in wanted, each)):
+        holder = attributes[name]
+        if wanted and isinstance(holder, values.MUTABLE + (tuple,)) and "." not in name:
+            homes.setdefault(id(holder), [name])
+            inner = values.items_by_place(holder).items()
+            homes |= {id(each): [name, *keys] for keys, each in inner if all(type(key) in (int, str) for key in keys)}
+    found = {name: homes.get(id(value), [name]) for name, value in wanted.items()}
+    # One that lies within an alias would have to wait for it.
+    sound = {name: home for name, home in found.items() if home[0] != name and found.get(home[0], home[:1]) == home[:1]}
+    return {name: (False, {"same as": home}) for name, home in sound.items()}
 
 
 def _layers_of(layer: paddle.nn.Layer) -> list[paddle.nn.Layer]:
@@ -366,47 +412,6 @@ def _is_a_copy(value: Any, model: Owner | None) -> bool:
         return [layers, [(each.shape, each.dtype) for each in thing.parameters()]]
 
     return model is not None and type(value) is type(model.thing) and outline(value) == outline(model.thing)
-
-
-def _is_only_a_cache(name: str, value: Any, first: _Initial | None, roles: Roles) -> bool:
-    # A list that began empty may be a pool that is refilled when it runs out.
-    is_pool = first is not None and isinstance(first.copy, list) and not first.copy
-    is_filled_once = name in roles.recomputed and isinstance(value, dict | list | np.ndarray) and not is_pool
-    return is_filled_once or bool(_CACHE_NAME.search(name))
-
-
-def _holds_a_secret(name: str, value: Any) -> bool:
-    if isinstance(value, str | bytes):
-        text = os.fsdecode(value)
-        # Only text of some length can be a key, and `redact` is too slow for every word of a vocabulary.
-        return is_secret(name) or (len(text) >= 8 and not text.isalpha() and redact(text) != text)
-    if isinstance(value, dict):
-        inner = ((key, each) for key, each in value.items() if key not in values.TAGS)
-        hides = is_secret(name)
-        return any(_holds_a_secret(key if isinstance(key, str) and not hides else name, each) for key, each in inner)
-    return isinstance(value, values.CONTAINERS) and any(_holds_a_secret(name, each) for each in value)
-
-
-def _setup_flags(roles: Roles, handles: set[str], candidates: set[str]) -> set[str]:
-    """Those that say a file, a connection or a hook is there, which in a new process it is not."""
-    if not roles.has_source:
-        return candidates if handles else set()
-    flags = set()
-    for guard in roles.guards:
-        if guard.bound & handles:
-            flags |= guard.flags | (guard.keys - roles.counters)
-        elif guard.opens:
-            flags |= guard.flags & guard.assigned & candidates
-    return flags
-
-
-def _filled_with(roles: Roles, caches: set[str], changed: Collection[str]) -> set[str]:
-    """Those that describe one of the `caches`, such as its length, and must not come back without it."""
-    if not caches:
-        return set()
-    guards = [guard for guard in roles.guards if guard.assigned & caches and guard.tested & guard.assigned]
-    together = {name for guard in guards for name in guard.assigned & (roles.recomputed | guard.flags)}
-    return together | {name for name in changed if _CACHE_NAME.search(name)}
 
 
 def _declared_state(declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -434,12 +439,11 @@ def _copy_model(model: paddle.nn.Layer, owner: Owner, name: str, modes: list[boo
 
 def _set(thing: Any, name: str, value: Any) -> None:
     if isinstance(thing, paddle.nn.Layer):
-        if name not in thing._parameters:
+        key, _, own_name = name.rpartition(".")
+        if key and thing._parameters.get(key) is not None:
+            vars(thing._parameters[key])[own_name] = value
+        elif name not in thing._parameters:
             setattr(thing, name, value)
     else:
         # Past a frozen dataclass, and a `__setattr__` that does more than set.
         object.__setattr__(thing, name, value)
-
-
-def _is_dense_tensor(value: Any) -> bool:
-    return isinstance(value, paddle.Tensor) and value.is_dense() and value._is_initialized()
