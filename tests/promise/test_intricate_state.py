@@ -109,6 +109,7 @@ class Intricate(TrainerCallback):
         step, weight = state.global_step, model.body.weight
         if step == 1:
             self.latest = self.groups["later"] = []
+            self.log = []
             self.tables = {
                 "counters": collections.defaultdict(collections.Counter),
                 "meters": collections.defaultdict(Meter),
@@ -116,7 +117,7 @@ class Intricate(TrainerCallback):
             }
             self.push = paddle.to_tensor(1.0, stop_gradient=False)
             weight.mask = (weight > 0).astype("float32")
-        self.first.append(step), self.latest.append(step), self.counts.update(np.array(["cat"]))
+        self.log.append(step), self.first.append(step), self.latest.append(step), self.counts.update(np.array(["cat"]))
         self.tables["counters"][step]["n"] += self.tables["meters"][step].add(self.tables["ones"][step])
         state.seen = [*getattr(state, "seen", []), step]
         row = {"step": step, "at": time.time()}
@@ -141,6 +142,7 @@ class Swappable(Net):
         self.block, self.last = nn.Sequential(nn.Tanh(), nn.Identity()), nn.Identity()
         self.first, self.second, self.third = paddle.abs, paddle.abs, functools.partial(scaled, by=1)
         self.method, self.ramp, self.other_ramp = self.same, Ramp(), Ramp()
+        self.early_function, self.early_layer = halved, nn.Tanh()
 
     def same(self, x):
         return x
@@ -149,6 +151,8 @@ class Swappable(Net):
         return -x
 
     def forward(self, x):
+        for each in (self.early_function, self.early_layer):
+            x = x if each is None else each(x)
         hidden = self.third(self.second(self.first(self.block(self.body(x)))))
         return self.head(self.last(self.method(hidden))) * self.ramp()
 
@@ -157,6 +161,7 @@ class Swappable(Net):
         self.block[0], self.last = nn.LeakyReLU(0.3), nn.Sequential(nn.Dropout(0.2), nn.Tanh())
         self.first, self.second, self.third = halved, lambda x: x * factor, functools.partial(scaled, by=3)
         self.method, self.ramp = self.negated, self.other_ramp
+        self.early_function = self.early_layer = None
 
 
 def replaced_code(step=2):

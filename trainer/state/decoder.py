@@ -33,8 +33,6 @@ _CLOCKS: dict[str, Callable[[], Any]] = {
     "counter": time.perf_counter,
 }
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-# The kinds that may take the place of something that can be called.
-CALLABLE_KINDS = ("object", "layer", "reference", "function", "method", "partial")
 
 
 @dataclass
@@ -93,6 +91,8 @@ class Decoder:
                 return self.decode(value, first, in_place=True)
             case "clock":
                 return current or _CLOCKS[value]()
+            case "log":
+                return FACTORIES[value]() if current is None else current
             case "path":
                 return Path(value)
             case "object":

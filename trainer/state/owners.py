@@ -67,7 +67,7 @@ def find_owners(
             attributes |= _on_parameters(thing, stored_by_roots | _stored_by(thing.__class__))
             for name, layer in thing._sub_layers.items():
                 children[place := f"{path}.{name}"] = layer
-                if is_first and layer is not None and first_paths.get(id(layer)) != place:
+                if is_first and first_paths.get(id(layer)) != place:
                     attributes[name] = layer
         if attributes or not is_library(type(thing)):
             found.owners[path] = Owner(thing, attributes)

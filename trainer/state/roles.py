@@ -55,6 +55,8 @@ class Roles:
     written: set[str] = field(default_factory=set)
     # Only ever added to or replaced, and never looked at.
     logs: set[str] = field(default_factory=set)
+    # Changed in place.
+    added_to: set[str] = field(default_factory=set)
     # Changed by `+=` and the like.
     counters: set[str] = field(default_factory=set)
     # Written only where they are found missing, or made again by `set_epoch`.
@@ -104,6 +106,9 @@ def roles_in(kind: type) -> Roles:
     consulted = {_own(node) for method in later for node in ast.walk(method) if node not in receivers}
     roles.written = {name for _, name in writes}
     roles.logs = roles.written - consulted
+    roles.added_to = {
+        name for node, name in writes if any(_own(each) != name for each in _targets(node)) or _called(node)
+    }
     roles.counters = {name for node, name in writes if isinstance(node, ast.AugAssign)}
     roles.recomputed = roles.written - {name for node, name in writes if node not in filling}
     return roles

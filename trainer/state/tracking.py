@@ -1,9 +1,7 @@
 """State that nobody has declared: the attributes of users' objects that have changed since they were first seen."""
 
 import contextlib
-import copy
 import functools
-import operator
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
@@ -17,7 +15,6 @@ from checkpoint.errors import SaveFailed
 from checkpoint.redaction import is_secret
 from trainer.logs import logger
 from trainer.state import values
-from trainer.state.decoder import CALLABLE_KINDS, Decoder
 from trainer.state.encoder import MOST_BYTES, Encoder
 from trainer.state.exclusions import (
     CACHE_NAME,
@@ -30,10 +27,19 @@ from trainer.state.exclusions import (
     setup_flags,
 )
 from trainer.state.initial import Initial
-from trainer.state.model import LAYER_INTERNALS
 from trainer.state.objects import Objects
 from trainer.state.owners import Found, Owner, find_owners, is_library
 from trainer.state.references import References, find_class
+from trainer.state.restoring import (
+    aliases_among,
+    copy_model,
+    is_a_copy,
+    is_child,
+    layers_of,
+    restore,
+    set_attribute,
+    turn_of,
+)
 from trainer.state.roles import Roles, is_plain_class, roles_in
 from trainer.state.signatures import WholeSignature
 
@@ -49,9 +55,9 @@ _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 class TrackedState:
     """Finds, saves and restores changed attributes of `roots` and of the objects that they hold.
 
-    Numbers, text, arrays, tensors, random generators, and containers and plain objects of them are state. Timers,
-    paths, secrets, open files with the flags that guard them, large caches and a callback's own log are not. An object
-    with a `state_dict` speaks for itself: a root is left to whoever registers it, and a nested one is asked.
+    What `Encoder` can copy is state. Timers, paths, secrets, open files with the flags that guard them, large caches
+    and a callback's own log are not. An object with a `state_dict` speaks for itself: a root is left to whoever
+    registers it, and a nested one is asked.
     """
 
     def __init__(
@@ -118,16 +124,18 @@ class TrackedState:
         saved, self._at_openings = state.get("attributes", {}), dict(state.get("at_openings", {}))
         find_class.cache_clear()  # A notebook may have defined a class anew.
         entries = [(path, name, *entry) for path, changes in saved.items() for name, entry in changes.items()]
-        for path, name, in_place, value in sorted(entries, key=lambda entry: _turn(entry[3])):
-            if path in found.entered:
-                owner = found.owners.get(path) or Owner(found.entered[path], {})
-                if isinstance(value, dict) and "copy of the model" in value:
-                    _copy_model(found.entered["model"], owner, name, value["copy of the model"])
-                else:
-                    # An object's class may be gone from the program.
-                    with contextlib.suppress(values.NotPlain):
-                        self._restore(path, owner, name, value, in_place)
-                found = found if _turn(value) else self._walk()
+        for path, name, in_place, value in sorted(entries, key=lambda entry: turn_of(entry[3])):
+            if path not in found.entered or name in self._ignored.get(path, ()):
+                continue
+            owner = found.owners.get(path) or Owner(found.entered[path], {})
+            if isinstance(value, dict) and "copy of the model" in value:
+                copy_model(found.entered["model"], owner, name, value["copy of the model"])
+            else:
+                # Others may refer to an object that the repeated event has made.
+                in_place |= values.kind_of(value) == "object" and name in self._at_openings.get(path, {})
+                with contextlib.suppress(values.NotPlain):
+                    restore(owner, name, value, in_place, self._initial.get(path, {}).get(name), self._references())
+            found = found if turn_of(value) else self._walk()
         waiting = (path for path in saved if path not in found.entered and not self._is_elsewhere(f"{path}."))
         self._waiting = {path: saved[path] for path in waiting}
         Objects(lambda: found.declared).load_state_dict(state.get("declared", {}))
@@ -143,9 +151,9 @@ class TrackedState:
                     continue
                 if initial is not None:
                     with contextlib.suppress(values.NotPlain):
-                        _set(thing, name, initial.restored(self._references()))
+                        set_attribute(thing, name, initial.restored(self._references()))
                 elif (layer := self._first_layer(path, thing, name)) is not None:
-                    _set(thing, name, layer)
+                    set_attribute(thing, name, layer)
                 elif hasattr(type(thing), name):
                     delattr(thing, name)
 
@@ -214,7 +222,7 @@ class TrackedState:
 
     def _first_layer(self, path: str, thing: Any, name: str) -> paddle.nn.Layer | None:
         """The one that was in that place of a layer at the start."""
-        return self._first_objects.get(f"{path}.{name}") if _is_child(thing, name) else None
+        return self._first_objects.get(f"{path}.{name}") if is_child(thing, name) else None
 
     def _changes(
         self,
@@ -244,9 +252,10 @@ class TrackedState:
             if not self._with_caches and is_only_a_cache(name, value, first and first.copy, roles):
                 continue
             if isinstance(value, values.CONTAINERS) and self._is_unread(path, owner.thing, name, roles):
-                # What a log holds does not matter, but it has to be there.
-                if (first is None or first.value is None) and type(value) in (list, dict) and name not in at_openings:
-                    found[name] = False, Encoder(MOST_BYTES, False).encode(type(value)())
+                # What a log holds does not matter, but one that training has made has to be there.
+                is_made = (first is None or first.value is None) and name not in at_openings
+                if is_made and name in roles.added_to and type(value) in (list, dict, set):
+                    found[name] = False, {values.KIND: "log", "value": type(value).__name__}
                 continue
             # Once what these ask about has come back, nothing would set the attribute again.
             guards = [] if name in at_openings else guards_of(name, roles, changed)
@@ -272,12 +281,11 @@ class TrackedState:
             try:
                 if first and is_same and (order := first.order_of(value, signature)) is not None:
                     found[name] = True, {"order": order}
-                elif f"{path}.{name}" in owners and _is_a_copy(value, owners.get("model")):
-                    found[name] = False, {"copy of the model": [each.training for each in _layers_of(value)]}
-                elif _is_child(owner.thing, name) and id(value) not in self._first_paths:
-                    found[name] = False, encoder.encode_layer(value)
-                elif _is_child(owner.thing, name):
-                    found[name] = False, encoder.named("reference", self._first_paths[id(value)])
+                elif f"{path}.{name}" in owners and is_a_copy(value, owners.get("model")):
+                    found[name] = False, {"copy of the model": [each.training for each in layers_of(value)]}
+                elif is_child(owner.thing, name) and value is not None:
+                    home = self._first_paths.get(id(value))
+                    found[name] = False, encoder.named("reference", home) if home else encoder.encode_layer(value)
                 else:
                     found[name] = is_same, encoder.encode(value)
                 objects[name] = encoder.objects
@@ -301,7 +309,7 @@ class TrackedState:
             }
         saved_whole.update(*(ids for name, ids in objects.items() if name not in left_out))
         kept = {name: found[name] for name in sorted(found) if name not in left_out}
-        return kept | _aliases(owner.attributes, kept, changed)
+        return kept | aliases_among(owner.attributes, kept, changed)
 
     def _is_unread(self, path: str, thing: Any, name: str, roles: Roles) -> bool:
         if path.startswith(CALLBACK):
@@ -334,84 +342,11 @@ class TrackedState:
         is_scratch = name in roles.written and name not in roles.read
         return is_scratch or (name in roles.recomputed and (is_layer or self._holds_data))
 
-    def _restore(self, path: str, owner: Owner, name: str, saved: Any, in_place: bool) -> None:
-        thing, initial = owner.thing, self._initial.get(path, {}).get(name)
-        current = thing._sub_layers[name] if _is_child(thing, name) else owner.attributes.get(name)
-        # A checkpoint is a stranger's file: it may set values, never replace a method or reach Paddle's internals.
-        internals = LAYER_INTERNALS if isinstance(thing, paddle.nn.Layer) else self._ignored.get(path, ())
-        # PaddleNLP's import makes tensors callable.
-        is_code = callable(current) and not isinstance(current, paddle.Tensor)
-        if (
-            name.rpartition(".")[2].startswith("__")
-            or name in internals
-            or (is_code and values.kind_of(saved) not in CALLABLE_KINDS)
-            or callable(getattr(type(thing), name, None))
-        ):
-            return
-        # A parameter cannot be replaced.
-        in_place |= isinstance(thing, paddle.nn.Layer) and name in thing._parameters
-        # Others may refer to an object that the repeated event has made.
-        in_place |= values.kind_of(saved) == "object" and name in self._at_openings.get(path, {})
-        if isinstance(saved, dict) and "order" in saved:
-            if initial and isinstance(current, list):
-                initial.put_in_order(current, saved["order"])
-        elif isinstance(saved, dict) and "same as" in saved:
-            with contextlib.suppress(LookupError, TypeError):
-                _set(thing, name, functools.reduce(operator.getitem, saved["same as"], values.attributes_of(thing)))
-        else:
-            value = Decoder(self._references(), initial.given if initial else {}).decode(saved, current, in_place)
-            if value is not current or name not in owner.attributes:
-                _set(thing, name, value)
-
     def _report(self, path: str, name: str, why: str) -> None:
         if (path, name) not in self._reported:
             self._reported.add((path, name))
             way_out = "If it decides the result, give its owner state_dict and load_state_dict"
             logger.info("%s.%s %s, and is not saved. %s.", path, name, why, way_out)
-
-
-def _turn(saved: Any) -> int:
-    """Layers are made first, since others may refer to them, and an alias comes after what it stands for."""
-    if not isinstance(saved, dict):
-        return 1
-    return 0 if "copy of the model" in saved or values.kind_of(saved) == "layer" else 1 + ("same as" in saved)
-
-
-def _is_child(thing: Any, name: str) -> bool:
-    return isinstance(thing, paddle.nn.Layer) and name in thing._sub_layers
-
-
-def _aliases(
-    attributes: Mapping[str, Any], kept: Mapping[str, tuple[bool, Any]], changed: Collection[str]
-) -> dict[str, tuple[bool, Any]]:
-    """Those of `kept` that are another attribute of their owner, or an item of one, with the keys that lead there."""
-    rebound = [name for name, (is_same, _) in kept.items() if not is_same]
-    wanted = {name: attributes[name] for name in rebound if isinstance(attributes[name], values.MUTABLE)}
-    homes: dict[int, list[Any]] = {}
-    for name in sorted(attributes.keys() - (set(changed) - kept.keys()), key=lambda each: (each in wanted, each)):
-        holder = attributes[name]
-        if wanted and isinstance(holder, values.MUTABLE + (tuple,)) and "." not in name:
-            homes.setdefault(id(holder), [name])
-            inner = values.items_by_place(holder).items()
-            homes |= {id(each): [name, *keys] for keys, each in inner if all(type(key) in (int, str) for key in keys)}
-    found = {name: homes.get(id(value), [name]) for name, value in wanted.items()}
-    # One that lies within an alias would have to wait for it.
-    sound = {name: home for name, home in found.items() if home[0] != name and found.get(home[0], home[:1]) == home[:1]}
-    return {name: (False, {"same as": home}) for name, home in sound.items()}
-
-
-def _layers_of(layer: paddle.nn.Layer) -> list[paddle.nn.Layer]:
-    return layer.sublayers(include_self=True)
-
-
-def _is_a_copy(value: Any, model: Owner | None) -> bool:
-    def outline(thing: paddle.nn.Layer) -> list[Any]:
-        layers = [
-            (type(each), len(each._forward_pre_hooks), len(each._forward_post_hooks)) for each in _layers_of(thing)
-        ]
-        return [layers, [(each.shape, each.dtype) for each in thing.parameters()]]
-
-    return model is not None and type(value) is type(model.thing) and outline(value) == outline(model.thing)
 
 
 def _declared_state(declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -423,27 +358,3 @@ def _declared_state(declared: Mapping[str, Any]) -> dict[str, Any]:
             tree.encode(state, {})
             found.update(state)
     return found
-
-
-def _copy_model(model: paddle.nn.Layer, owner: Owner, name: str, modes: list[bool]) -> None:
-    """Such as an average or a teacher that a callback makes at first use. Its weights are restored afterwards."""
-    if (
-        owner.attributes.get(name) is None
-        and getattr(type(owner.thing), name, None) is None
-        and not name.startswith("__")
-    ):
-        _set(owner.thing, name, made := copy.deepcopy(model))
-        for layer, is_training in zip(_layers_of(made), modes, strict=False):
-            layer.training = is_training
-
-
-def _set(thing: Any, name: str, value: Any) -> None:
-    if isinstance(thing, paddle.nn.Layer):
-        key, _, own_name = name.rpartition(".")
-        if key and thing._parameters.get(key) is not None:
-            vars(thing._parameters[key])[own_name] = value
-        elif name not in thing._parameters:
-            setattr(thing, name, value)
-    else:
-        # Past a frozen dataclass, and a `__setattr__` that does more than set.
-        object.__setattr__(thing, name, value)
