@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import multiprocessing
+import os
 import time
 
 import numpy as np
@@ -44,6 +45,7 @@ class Labelled(Points):
         super().__init__()
         self.rows, self.examples = [{"n": n, "label": 0} for n in range(999)], [Example() for _ in range(999)]
         self.frame = pd.DataFrame({"label": 0, "tag": pd.Categorical(["a"] * 9, ["b", "a"]), "text": "x"})
+        self.frame["day"], self.frame.attrs["scale"] = pd.date_range("2020", periods=9), 2
         self.names, self.shared = np.array(["x"] * 999, object), multiprocessing.Value("i", 0)
 
     def relabel(self, model):
@@ -54,7 +56,8 @@ class Labelled(Points):
     def __getitem__(self, index):
         cell = self.frame.iloc[3]
         labels = self.rows[-302]["label"], self.examples[301].label, cell.label, self.shared.value
-        shift = sum(labels) + len(cell.text + self.names[301]) + self.frame.tag.cat.codes[0]
+        shift = sum(labels) + len(cell.text + self.names[301]) + self.frame.tag.cat.codes[0] + cell.day.day
+        shift /= self.frame.attrs["scale"]
         return self.items[index][0], self.items[index][1] + np.float32(shift)
 
 
@@ -75,8 +78,10 @@ def few_edits():
 
 
 def edits_in_a_plain_list():
-    rows = Points().items
-    return {"train_dataset": rows, "callbacks": [AtStep(lambda _: [each[1].fill(9) for each in rows[1::2]])]}
+    """Its rows are views, and have to stay so."""
+    x = np.random.default_rng(0).normal(size=(300, 3)).astype("float32")
+    shrinking = [AtStep(lambda _: np.multiply(x, 0.5, out=x), step) for step in (2, 6)]
+    return {"train_dataset": [(row, row.sum(keepdims=True)) for row in x], "callbacks": shrinking}
 
 
 class Averages(TrainerCallback):
@@ -206,6 +211,37 @@ class Gating(TrainerCallback):
         self.gates[0].share *= 0.9
 
 
+class Patching(TrainerCallback):
+    """Each way to note that a hook or a patch is there, which in a new process it is not."""
+
+    def __init__(self):
+        self.seen, self.handle = set(), None
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        process, scale = os.getpid(), paddle.to_tensor(0.5)
+        self.is_this_process, model.first = lambda: os.getpid() == process, lambda x: x * scale
+        model.third = functools.partial(scaled, by=2)
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        assert self.is_this_process()
+        for layer in (model.body, model.head):
+            if not getattr(layer.weight, "is_hooked", False):
+                layer.weight.register_hook(paddle.sign)
+                layer.weight.is_hooked = True
+            if not hasattr(layer, "original"):
+                layer.original = layer.forward
+                layer.forward = lambda x, layer=layer: layer.original(x) + 1
+            if layer in self.seen:
+                continue
+            self.seen.add(layer)
+            layer.register_forward_post_hook(lambda _, inputs, output: output * 0.9)
+        if self.handle is None:
+            self.handle, model.last = (
+                model.head.bias.register_hook(paddle.sign),
+                Gate(nn.Sequential(model.last, nn.Tanh())),
+            )
+
+
 class Lookahead(paddle.optimizer.SGD):
     def __init__(self, rate, parameters):
         super().__init__(rate, parameters=parameters)
@@ -248,6 +284,7 @@ JOBS = {
     "replaced layers and functions": replaced_code,
     "replaced transforms": replaced_transforms,
     "a layer that is wrapped at the start": lambda: {"model": Swappable(), "callbacks": [Gating()]},
+    "hooks and patches": lambda: {"model": Swappable(), "callbacks": [Patching()]},
     "an optimizer and a scheduler": own_optimizer,
 }
 
@@ -280,7 +317,23 @@ def test_a_replacement_that_cannot_be_saved_is_named_once(tmp_path):
         net, factors = Swappable(), [2]
         return {"model": net, "callbacks": [AtStep(lambda _: setattr(net, "first", lambda x: x * factors[0]))]}
 
-    assert plain.run(tmp_path, parts).count("model.first has been replaced by what a checkpoint cannot hold") == 1
+    assert plain.run(tmp_path, parts).count("model.first has become what a checkpoint cannot hold") == 1
+
+
+def test_no_secret_is_saved_with_a_function_or_a_frame(tmp_path):
+    def parts():
+        net, password = Swappable(), "hunter2"
+        net.users = pd.DataFrame({"password": [password], "logins": [0]})
+
+        def act(_):
+            net.first, net.third = lambda x: x + len(password), functools.partial(lambda key, x: x, password)
+            net.users["logins"], net.second = 1, halved
+
+        return {"model": net, "callbacks": [AtStep(act)]}
+
+    plain.make_trainer(tmp_path, parts).train()
+    saved = (tmp_path / "checkpoint-12/attributes-0.json").read_text()
+    assert "halved" in saved and "hunter2" not in saved
 
 
 @pytest.mark.parametrize("name", [["os", "getenv"], [__name__, "dataclasses.replace"], ["trainer.logs", "logger"]])

@@ -295,6 +295,9 @@ def _build_run_state(
         own = {"trainer": subclass, "args": args, "state": events.state}
         return {"model": model, "criterion": users.criterion, **own, **layers, **callbacks}
 
+    def editors() -> list[Any]:
+        return [subclass, model, users.criterion, *events.callbacks]
+
     def by_name() -> dict[str, Any]:
         named = {name: getattr(users, name) for name in ("optimizer", "scheduler", "train_dataset", "eval_dataset")}
         return parts_of_model(model) | {f"the {name}": each for name, each in named.items() if each is not None}
@@ -306,8 +309,10 @@ def _build_run_state(
     data_roots = dict(data)
     if type(rows := data.get("train_dataset")) is list:
         # Only an object has attributes.
-        data_roots["train_dataset"] = types.SimpleNamespace(rows=rows)
-    data_attributes = TrackedState(data_roots.copy, lambda: [*saved_elsewhere(), *layers], holds_data=True)
+        data_roots["train_dataset"] = types.SimpleNamespace(samples=rows)
+    data_attributes = TrackedState(
+        data_roots.copy, lambda: [*saved_elsewhere(), *layers], holds_data=True, editors=editors
+    )
     data_objects = [*data.values(), *data_attributes.objects()]
     ignored = {"trainer": inherited, "args": {each.name for each in dataclasses.fields(TrainingArguments)}}
     ignored["state"] = set(vars(TrainerState()))
@@ -324,6 +329,7 @@ def _build_run_state(
             ignored=ignored,
             is_elsewhere=is_on_another_stage,
             by_name=by_name,
+            editors=editors,
         ),
         data_attributes=data_attributes,
         files=files,

@@ -60,7 +60,7 @@ class Attributes:
     def state_dict(self) -> dict[str, Any]:
         now = self._memory["last"] = detached(self._values())
         changed = {name for name, value in now.items() if not _equal(value, self._initial.get(name))}
-        changed -= self._timers() | (others := self._others.state_dict()).keys()
+        changed -= self._timers() | self._markers() | (others := self._others.state_dict()).keys()
         always = {name for name in now if self._everything or name.rpartition(".")[2] in self._always}
         state = {name: value for name, value in now.items() if name in changed or name in always}
         initial = {name: self._initial.get(name) for name in sorted(changed - always)}
@@ -105,6 +105,10 @@ class Attributes:
 
     def _timers(self) -> set[str]:
         return {prefix + name for prefix, owner in self._owners() for name in roles_in(owner.__class__).timers}
+
+    def _markers(self) -> set[str]:
+        markers = ((prefix, name) for prefix, owner in self._owners() for name in roles_in(owner.__class__).markers)
+        return {prefix + name.removeprefix("self.") for prefix, name in markers}
 
     def _values(self) -> dict[str, Any]:
         values = {

@@ -10,7 +10,7 @@ import itertools
 import random
 import time
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Decoder:
 
     references: References = field(default_factory=References)
     # As for the `Encoder`.
-    given: Mapping[tuple, Any] = field(default_factory=dict)
+    parts: Sequence[Any] = ()
 
     def decode(self, saved: Any, current: Any = None, in_place: bool = False) -> Any:
         """The value that `saved` stands for. With `in_place` that is `current`, filled, wherever it can be."""
@@ -78,7 +78,7 @@ class Decoder:
             case "method":
                 return types.MethodType(find_function(name, [], None), value)
             case "partial":
-                return functools.partial(value[0], *value[1], **value[2])
+                return functools.partial(value[0], *value[1], **dict(value[2]))
         return self.references[name]
 
     def _tagged(self, saved: dict[str, Any], current: Any, in_place: bool) -> Any:
@@ -87,7 +87,7 @@ class Decoder:
             case "given":
                 return current
             case "filled":
-                first = next(itertools.islice(self.given.values(), saved["number"], None), None)
+                first = self.parts[saved["number"]] if saved["number"] < len(self.parts) else None
                 return self.decode(value, first, in_place=True)
             case "clock":
                 return current or _CLOCKS[value]()

@@ -1,11 +1,12 @@
 """Copy an attribute's value into a form that `checkpoint.tree` can store."""
 
 import collections
+import dis
 import enum
 import functools
 import random
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,9 @@ class Encoder:
     # Says of an object that it is saved as its class's name and its attributes.
     can_remake: Callable[[Any], bool] = lambda _: False
     references: References = field(default_factory=References)
-    # `items_by_place` of the first value: what a new process has too.
+    # `items_by_place` and `mutable_parts` of the first value: what a new process has too.
     given: Mapping[tuple, Any] = field(default_factory=dict)
+    parts: Sequence[Any] = ()
     # The ids of the objects that are to be made again.
     objects: set[int] = field(default_factory=set)
     # Whether anything has been saved by its name.
@@ -78,7 +80,7 @@ class Encoder:
 
     @functools.cached_property
     def _numbers(self) -> dict[int, int]:
-        return {id(each): number for number, each in enumerate(self.given.values())}
+        return {id(each): number for number, each in enumerate(self.parts)}
 
     def _spend(self, size: int) -> None:
         self.limit -= size
@@ -180,15 +182,19 @@ class Encoder:
         if value.size * ITEM_BYTES > self.limit:
             raise TooLarge
         if frames.is_frame(value):
-            return {KIND: "frame", "value": self._encode(frames.parts_of(value), place)}
+            if not frames.comes_back(value, parts := frames.parts_of(value)):
+                raise NotPlain
+            return {KIND: "frame", "value": self._encode(parts, place)}
         items = self._encode(value.ravel().tolist(), place)
         return {KIND: "array", "dtype": value.dtype.str, "shape": value.shape, "value": items}
 
     def _function(self, function: Any, place: tuple) -> dict[str, Any]:
         if type(function) is functools.partial:
-            parts = [function.func, function.args, function.keywords]
+            keywords = {name: self._variable(each, place) for name, each in function.keywords.items()}
+            arguments = [self._variable(each, place) for each in function.args]
+            parts = [self._encode(function.func, (*place, "func")), arguments, list(keywords.items())]
             self.objects.add(id(function))
-            return self.named("partial", None, self._encode(parts, (*place, "partial")))
+            return self.named("partial", None, parts)
         if type(function) is types.MethodType:
             return self.named("method", name_of_function(function.__func__), self._key(function.__self__, place))
         if (name := name_of_function(function))[2] is None:
@@ -197,11 +203,17 @@ class Encoder:
             cells = [each.cell_contents for each in function.__closure__ or ()]
         except ValueError:  # A variable has no value yet.
             raise NotPlain from None
-        if function.__kwdefaults__:
+        assigns = any(each.opname == "STORE_DEREF" for each in dis.get_instructions(function))
+        if function.__kwdefaults__ or assigns:
             raise NotPlain
-        # Only what could be a key: a copy of a list that it closes over would be cut off from the list's other holders.
-        defaults = self._key(function.__defaults__, place)
-        return self.named("function", name, ([self._key(each, place) for each in cells], defaults))
+        defaults = tuple(self._variable(each, place) for each in function.__defaults__ or ())
+        return self.named("function", name, ([self._variable(each, place) for each in cells], defaults or None))
+
+    def _variable(self, value: Any, place: tuple) -> Any:
+        """What a function carries. A list would be cut off from its other holders, and text may be a secret."""
+        if isinstance(value, str | bytes):
+            raise NotPlain
+        return tuple(self._variable(each, place) for each in value) if type(value) is tuple else self._key(value, place)
 
     def _object(self, value: Any, place: tuple) -> dict[str, Any]:
         # One that is met twice would come back as two.

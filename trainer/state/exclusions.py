@@ -1,8 +1,11 @@
 """What changes in users' objects and is no state: timers, paths, secrets, caches, and the flags that guard a file."""
 
+import functools
+import inspect
 import os
 import re
-from collections.abc import Collection
+import types
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +16,7 @@ from trainer.state import values
 from trainer.state.roles import Guard, Roles
 
 CACHE_NAME = re.compile(r"(^|_)(cache[ds]?|memo)(_|$)", re.IGNORECASE)
+FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 def is_path(value: Any) -> bool:
@@ -75,3 +79,22 @@ def filled_with(roles: Roles, caches: set[str], changed: Collection[str]) -> set
     guards = [guard for guard in roles.guards if guard.assigned & caches and guard.tested & guard.assigned]
     together = {name for guard in guards for name in guard.assigned & (roles.recomputed | guard.flags)}
     return together | {name for name in changed if CACHE_NAME.search(name)}
+
+
+def is_part_of_a_patch(name: str, value: Any, own: Roles, others: Iterable[Roles]) -> bool:
+    """A new process has no hook or patch yet, so it must not be told that it has one."""
+    is_code = callable(value) and not isinstance(value, values.MUTABLE)
+    named = [(f"self.{name}", own), *((name.rpartition(".")[2], each) for each in others)]
+    return any(key in roles.markers or (is_code and key in roles.installed) for key, roles in named)
+
+
+def closures_in(value: Any) -> str:
+    """Describes the functions in `value` that carry variables of their process, alike in every process."""
+    found = []
+    for each in (value, *values.items_by_place(value).values()):
+        if isinstance(each, functools.partial):
+            numbers = [argument for argument in (*each.args, *each.keywords.values()) if type(argument) is int]
+            found.append(f"{getattr(each.func, '__qualname__', '')}{numbers}")
+        elif isinstance(each, types.MethodType) or (inspect.isfunction(each) and "<locals>" in each.__qualname__):
+            found.append(getattr(each, "__qualname__", "method"))
+    return ", ".join(sorted(set(found)))

@@ -9,6 +9,7 @@ import numpy as np
 from trainer.state import frames, signatures, values
 from trainer.state.decoder import Decoder
 from trainer.state.encoder import Encoder
+from trainer.state.exclusions import closures_in
 from trainer.state.references import References
 
 # A longer container holds data: it is not searched for objects, and a shuffle of it is saved as an order.
@@ -29,8 +30,10 @@ class Initial:
         can_remake: Callable[[Any], bool] = lambda _: False,
     ) -> None:
         self.value, self.given = value, values.items_by_place(value)
+        self.closures = closures_in(value)
         has_parts = isinstance(value, values.CONTAINERS + values.MUTABLE) or frames.is_frame(value) or can_remake(value)
         self._whole = signature(value) if has_parts else None
+        self.parts = [] if self._whole is None else values.mutable_parts(value)
         self._sampled = signatures.sampled(value)
         self._length = len(value) if isinstance(value, values.CONTAINERS) else None
         # To put it back, if it is small; or for a long list its items, so that a shuffle can be saved as an order.
@@ -40,7 +43,9 @@ class Initial:
             self._items = list(value)
         else:
             with contextlib.suppress(values.NotPlain, values.TooLarge):
-                self.copy = Encoder(_KEPT_BYTES, True, is_foreign, can_remake, references, self.given).encode(value)
+                self.copy = Encoder(
+                    _KEPT_BYTES, True, is_foreign, can_remake, references, self.given, self.parts
+                ).encode(value)
 
     @property
     def has_copy(self) -> bool:
@@ -65,7 +70,7 @@ class Initial:
             return self.value
         if not self.has_copy:
             raise values.NotPlain
-        return Decoder(references, self.given).decode(self.copy, self.value, in_place=True)
+        return Decoder(references, self.parts).decode(self.copy, self.value, in_place=True)
 
     def order_of(self, value: list[Any], signature: Signature) -> np.ndarray | None:
         """Where each item of `value` stood at first, if it is those items, unchanged, in another order."""

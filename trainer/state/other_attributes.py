@@ -13,7 +13,7 @@ from trainer.state import values
 from trainer.state.bytecode import names_in, names_stored_in, own_methods
 from trainer.state.decoder import Decoder
 from trainer.state.encoder import Encoder
-from trainer.state.exclusions import holds_a_secret, is_path, is_timer
+from trainer.state.exclusions import holds_a_secret, is_part_of_a_patch, is_path, is_timer
 from trainer.state.initial import Initial
 from trainer.state.references import References
 from trainer.state.roles import is_plain_class, roles_in
@@ -54,9 +54,11 @@ class OtherAttributes:
             is_known = first is not None and first.has_copy and not self._everything
             if first and is_known and not first.differs_from(value, functools.partial(_signature, is_foreign)):
                 continue
-            if is_path(value) or is_timer(name, value, roles_in(owner.__class__)):
+            roles = roles_in(owner.__class__)
+            if is_path(value) or is_timer(name, value, roles) or is_part_of_a_patch(name, value, roles, ()):
                 continue
-            encoder = Encoder(math.inf, False, is_foreign, _can_remake, self._references, first.given if first else {})
+            encoder = Encoder(math.inf, False, is_foreign, _can_remake, self._references)
+            encoder.given, encoder.parts = (first.given, first.parts) if first else ({}, ())
             with contextlib.suppress(values.NotPlain):
                 if not holds_a_secret(name, encoded := encoder.encode(value)):
                     found[path] = first is not None and first.value is value, encoded
@@ -77,7 +79,7 @@ class OtherAttributes:
                     (is_same, saved), first = state[prefix + name], self._initial.get(prefix + name)
                     current = first.value if first and is_same else vars(owner).get(name)
                     with contextlib.suppress(values.NotPlain):
-                        decoder = Decoder(self._references, first.given if first else {})
+                        decoder = Decoder(self._references, first.parts if first else ())
                         vars(owner)[name] = decoder.decode(saved, current, is_same)
 
     def _attributes(self) -> dict[str, tuple[Any, str, Any]]:

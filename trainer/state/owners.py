@@ -137,7 +137,11 @@ def _belongs(value: Any, holder: Any, holds_data: bool) -> bool:
 
 def _attributes_of(thing: Any, has_saved_weights: bool) -> dict[str, Any]:
     if isinstance(thing, functools.partial):
-        return {"func": thing.func, **thing.keywords, **{f"argument {n}": each for n, each in enumerate(thing.args)}}
+        held = {"func": thing.func, **thing.keywords, **{f"argument {n}": each for n, each in enumerate(thing.args)}}
+        # They cannot be set, so only what changes in place can be restored.
+        return {
+            name: each for name, each in held.items() if not isinstance(each, (*values.SCALARS, types.FunctionType))
+        }
     found = values.attributes_of(thing)
     if not isinstance(thing, paddle.nn.Layer):
         return found

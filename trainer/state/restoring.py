@@ -38,7 +38,7 @@ def restore(
     else:
         # A parameter cannot be replaced.
         in_place |= is_layer and name in thing._parameters
-        value = Decoder(references, initial.given if initial else {}).decode(saved, current, in_place)
+        value = Decoder(references, initial.parts if initial else ()).decode(saved, current, in_place)
         if value is not current or name not in owner.attributes:
             set_attribute(thing, name, value)
 

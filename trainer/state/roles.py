@@ -23,6 +23,7 @@ _PER_PROCESS = re.compile(
 _OPENS = re.compile(
     r"open|connect|init|login|start(_run)?|addHandler|basicConfig|register_\w*hook|\w*Writer|tqdm|makedirs|mkdir"
 )
+_PATCHED = ("forward", "backward", "step", "compute_loss", "training_step")
 _DRAWS = re.compile(r"rand(n|int|perm|om)?(_like)?|(standard_)?normal|uniform|permutation|choice|bernoulli")
 _MUTATES = re.compile(r"append(left)?|extend|insert|add|update|setdefault|set_value|\w*[^_]_")
 
@@ -64,6 +65,10 @@ class Roles:
     # Assigned from a random draw, and so not to be made again.
     drawn: set[str] = field(default_factory=set)
     guards: list[Guard] = field(default_factory=list)
+    # Where a hook or a patch is installed unless it is there: what says that it is, and all that is set with it.
+    # The object's own attributes begin with `self.`.
+    markers: set[str] = field(default_factory=set)
+    installed: set[str] = field(default_factory=set)
 
 
 @functools.lru_cache(maxsize=512)
@@ -97,6 +102,11 @@ def roles_in(kind: type) -> Roles:
         names = {node.id for test in tests for node in ast.walk(test) if isinstance(node, ast.Name)}
         is_first_use = tested == flags and names <= {"self", "getattr", "hasattr"}
         roles.guards.append(Guard(tested, flags, keys & bound, is_first_use, assigned, bound, _opens(nodes)))
+        if any(map(_installs, nodes)):
+            stored = {_any_attribute(_container(each)) for node in nodes for each in _targets(node)} - {""}
+            if markers := stored.intersection(name for test in tests for name in _asked_for(test)):
+                roles.markers |= markers
+                roles.installed |= stored
         if tested & assigned:
             filling.update(node for node in nodes if not isinstance(node, ast.AugAssign))
     filling.update(_reached([by_name["set_epoch"]] if "set_epoch" in by_name else [], by_name))
@@ -142,7 +152,7 @@ def _conditions(method: ast.AST) -> Iterator[tuple[list[ast.AST], list[ast.AST]]
             if isinstance(node, ast.Try):
                 yield [*node.body], [*node.handlers]
             elif isinstance(node, ast.If):
-                rest = block[number + 1 :] if isinstance(node.body[-1], ast.Return) else []
+                rest = block[number + 1 :] if isinstance(node.body[-1], ast.Return | ast.Continue) else []
                 # `found = self.cache.get(key)`, and then `if found is None`.
                 names = {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)} - {"self"}
                 lookups = [
@@ -167,6 +177,34 @@ def _reached(statements: Iterable[ast.AST], methods: dict[str, ast.stmt]) -> Ite
 def _opens(nodes: list[ast.AST]) -> bool:
     closed_again = {node.context_expr for node in nodes if isinstance(node, ast.withitem)}
     return any(isinstance(node, ast.Global) or _OPENS.fullmatch(_called(node)) for node in set(nodes) - closed_again)
+
+
+def _installs(node: ast.AST) -> bool:
+    is_patch = isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", "") in _PATCHED
+    return (is_patch and not _own(_targets(node)[0])) or re.fullmatch(r"register_\w*hook", _called(node)) is not None
+
+
+def _asked_for(test: ast.AST) -> set[str]:
+    """The attributes of which `test` asks whether they are set, or whether they hold something."""
+    match test:
+        case ast.BoolOp(values=parts):
+            return set().union(*map(_asked_for, parts))
+        case ast.UnaryOp(op=ast.Not(), operand=part) | ast.Compare(left=part, ops=[ast.Is() | ast.IsNot()]):
+            return _asked_for(part)
+        case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[part]):
+            return _asked_for(part)
+    return {_any_attribute(test)}
+
+
+def _any_attribute(node: ast.AST) -> str:
+    """As `_own`, but `self.x`; and `x` where it is another object's."""
+    match node:
+        case (
+            ast.Attribute(attr=name)
+            | ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(value=str(name)), *_])
+        ):
+            return f"self.{name}" if _own(node) else name
+    return ""
 
 
 def _assigned_from(calls: re.Pattern[str], methods: list[ast.stmt], by_field: bool) -> set[str]:

@@ -31,6 +31,8 @@ def sampled(value: Any, depth: int = 0) -> Any:
         return (value.shape, repr(float(value.astype("float64").sum()))) if view is None else sampled(view)
     if _is_array(value):
         return _hash(value.flat[:: value.size // 4096 or 1] if value.nbytes > _SAMPLED_BYTES else value, value.shape)
+    if frames.is_frame(value):
+        return value.shape, [sampled(each) for each in frames.numeric_columns(value)]
     if not isinstance(value, CONTAINERS) or depth > 4:
         return None if (shared := values.shared_memory(value)) is None else sampled(shared)
     items: Any = value.values() if isinstance(value, dict) else value
@@ -68,6 +70,8 @@ class WholeSignature:
 
     def summary(self, value: Any) -> Any:
         """For what is none of Python's own scalars and containers."""
+        # It is these calls that take the time.
+        self._spend(values.ARRAY_BYTES)
         if isinstance(value, np.generic | enum.Enum):
             return str(value)
         if values.is_dense_tensor(value):
@@ -78,7 +82,7 @@ class WholeSignature:
                 return sampled(value)
             value = view
         if _is_array(value):
-            self._spend(values.ARRAY_BYTES + self.count_arrays * value.nbytes)
+            self._spend(self.count_arrays * value.nbytes)
             return _hash(value, value.shape)
         if frames.is_frame(value) or (type(value) is np.ndarray and value.dtype.kind == "O"):
             self._spend(value.size * values.ITEM_BYTES)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from datetime import datetime
@@ -14,14 +13,18 @@ from checkpoint import tree
 from checkpoint.errors import SaveFailed
 from checkpoint.redaction import is_secret
 from trainer.logs import logger
-from trainer.state import values
+from trainer.state import frames, values
+from trainer.state.bytecode import any_calls
 from trainer.state.encoder import MOST_BYTES, Encoder
 from trainer.state.exclusions import (
     CACHE_NAME,
+    FUNCTIONS,
+    closures_in,
     filled_with,
     guards_of,
     holds_a_secret,
     is_only_a_cache,
+    is_part_of_a_patch,
     is_path,
     is_timer,
     setup_flags,
@@ -40,7 +43,7 @@ from trainer.state.restoring import (
     set_attribute,
     turn_of,
 )
-from trainer.state.roles import Roles, is_plain_class, roles_in
+from trainer.state.roles import Roles, is_plain_class, is_users_module, roles_in
 from trainer.state.signatures import WholeSignature
 
 # The roots that are callbacks begin with this.
@@ -49,7 +52,10 @@ CALLBACK = "callback "
 CACHE_BYTES = 64 << 10
 # Noted for an attribute whose objects an opening event makes. A hook may refer to them, so they are filled in place.
 _MAKES_OBJECTS = "objects"
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+# Begins the note of one whose closures `on_train_begin` makes. Those of a new process are left as they are.
+_MAKES_CLOSURES = "closures: "
+# What no code is seen to edit is compared whole only up to this, since every save pays for it.
+_UNEDITED_BYTES = 2 << 20
 
 
 class TrackedState:
@@ -70,13 +76,15 @@ class TrackedState:
         with_caches: bool = True,
         is_elsewhere: Callable[[str], bool] = lambda path: False,
         by_name: Callable[[], Mapping[str, Any]] = dict,
+        editors: Callable[[], Iterable[Any]] = tuple,
     ) -> None:
         """`ignored` gives, for a root that is only partly the user's, the attributes that are not.
 
         `is_elsewhere` knows the paths, with a closing dot, of objects that only another rank has. `by_name` gives
-        what an attribute may refer to, beside the objects that are found at the start.
+        what an attribute may refer to, beside the objects that are found at the start. The code of `editors`, such
+        as callbacks, may change the roots from outside.
         """
-        self._is_elsewhere, self._by_name = is_elsewhere, by_name
+        self._is_elsewhere, self._by_name, self._editors = is_elsewhere, by_name, editors
         self._roots, self._saved_elsewhere = roots, saved_elsewhere
         self._holds_data, self._ignored, self._with_caches = holds_data, ignored or {}, with_caches
         self._initial: dict[str, dict[str, Initial]] = {}
@@ -87,6 +95,8 @@ class TrackedState:
         self._waiting: dict[str, dict[str, Any]] = {}
         # What had changed after an opening event, which a resume repeats; with the numbers after `on_train_begin`.
         self._at_openings: dict[str, dict[str, Any]] = {}
+        # The attributes that are still to get their closures, since a resume has not repeated that event yet.
+        self._not_made_yet: set[tuple[str, str]] = set()
         self._reported: set[tuple[str, str]] = set()
         self.watch()
 
@@ -99,10 +109,10 @@ class TrackedState:
             is_foreign, references = self._foreign_test(), self._references()
             for path, owner in self._walk().owners.items():
                 if path in firsts:
-                    self._initial[path] = {
-                        name: Initial(value, functools.partial(self._signature, is_foreign), is_foreign, references)
-                        for name, value in owner.attributes.items()
-                    }
+                    self._initial[path] = {}
+                    for name, value in owner.attributes.items():
+                        signature = functools.partial(self._first_signature, is_foreign, owner.thing, name)
+                        self._initial[path][name] = Initial(value, signature, is_foreign, references)
             self._seen_roots |= new
 
     def objects(self) -> list[Any]:
@@ -136,6 +146,13 @@ class TrackedState:
                 with contextlib.suppress(values.NotPlain):
                     restore(owner, name, value, in_place, self._initial.get(path, {}).get(name), self._references())
             found = found if turn_of(value) else self._walk()
+        self._not_made_yet = {
+            (path, name)
+            for path, notes in self._at_openings.items()
+            for name, note in notes.items()
+            if str(note).startswith(_MAKES_CLOSURES) and name not in saved.get(path, {}) and path in found.owners
+            if note != _MAKES_CLOSURES + closures_in(found.owners[path].attributes.get(name))
+        }
         waiting = (path for path in saved if path not in found.entered and not self._is_elsewhere(f"{path}."))
         self._waiting = {path: saved[path] for path in waiting}
         Objects(lambda: found.declared).load_state_dict(state.get("declared", {}))
@@ -171,6 +188,12 @@ class TrackedState:
         """Call after an event that a resume repeats. What it has set is saved even if it gets its first value back."""
         noted = {path: dict(names) for path, names in self._at_openings.items()}
         owners = self._walk().owners
+        for path, owner in owners.items() if is_train_begin else ():
+            for name, value in owner.attributes.items():
+                first = self._initial.get(path, {}).get(name)
+                if (closures := closures_in(value)) and not (first and first.closures == closures):
+                    noted.setdefault(path, {})[name] = _MAKES_CLOSURES + closures
+        self._at_openings = {path: dict(names) for path, names in noted.items()}
         new = [f"{path}." for path in owners.keys() - self._initial.keys()]
         for path, changes in self._all_changes(owners).items():
             for name, (_, value) in changes.items():
@@ -214,11 +237,18 @@ class TrackedState:
     def _references(self) -> References:
         return References(lambda: {**self._first_objects, **self._by_name()})
 
-    def _signature(self, is_foreign: Callable[[int], bool], value: Any) -> int | None:
+    def _first_signature(self, is_foreign: Callable[[int], bool], thing: Any, name: str, value: Any) -> int | None:
+        found = self._signature(is_foreign, value, _UNEDITED_BYTES)
+        others = (each for each in self._editors() if each is not thing)
+        if found is None and (name in roles_in(thing.__class__).written or any_calls(others, name)):
+            return self._signature(is_foreign, value)
+        return found
+
+    def _signature(self, is_foreign: Callable[[int], bool], value: Any, limit: int = MOST_BYTES) -> int | None:
         def looks_inside(thing: Any) -> bool:
             return id(thing) not in self._first_paths and is_plain_class(thing.__class__)
 
-        return WholeSignature(MOST_BYTES, self._holds_data, is_foreign, looks_inside).of(value)
+        return WholeSignature(limit, self._holds_data, is_foreign, looks_inside).of(value)
 
     def _first_layer(self, path: str, thing: Any, name: str) -> paddle.nn.Layer | None:
         """The one that was in that place of a layer at the start."""
@@ -246,10 +276,17 @@ class TrackedState:
         if not changed:
             return {}
         roles, found = roles_in(owner.thing.__class__), dict[str, tuple[bool, Any]]()
+        others = [
+            roles,
+            *(roles_in(each.__class__) for each in self._editors() if is_users_module(type(each).__module__)),
+        ]
         handles, dropped, named, objects = set(), set(), set(), {}
         for name, value in changed.items():
             first, is_same = initial.get(name), name in initial and initial[name].value is value
             if not self._with_caches and is_only_a_cache(name, value, first and first.copy, roles):
+                continue
+            if is_part_of_a_patch(name, value, roles, others):
+                handles.add(name)
                 continue
             if isinstance(value, values.CONTAINERS) and self._is_unread(path, owner.thing, name, roles):
                 # What a log holds does not matter, but one that training has made has to be there.
@@ -269,13 +306,13 @@ class TrackedState:
             if self._is_restored_by_its_attributes(f"{path}.{name}", value, owners):
                 continue
             was = self._first_layer(path, owner.thing, name) if first is None else first.value
-            # A function that is made on first use may be a hook, or a part of a patch.
-            if isinstance(value, _FUNCTIONS) and not callable(was) and any(name in each.bound for each in roles.guards):
+            if self._is_made_again(path, owner.thing, name, value, was):
                 handles.add(name)
                 continue
             is_cache = self._may_be_cache(name, owner.thing, roles)
             encoder = Encoder(CACHE_BYTES if is_cache else MOST_BYTES, is_cache or self._holds_data, is_foreign)
-            encoder.references, encoder.given = references, first.given if first else {}
+            encoder.references = references
+            encoder.given, encoder.parts = (first.given, first.parts) if first else ({}, ())
             if at_openings.get(name) != _MAKES_OBJECTS:
                 encoder.can_remake = self._can_remake
             try:
@@ -292,8 +329,9 @@ class TrackedState:
                 named |= {name} if encoder.has_names else set()
             except values.NotPlain:
                 handles.add(name)
-                if (callable(was) and value is not was) or any(map(callable, encoder.given.values())):
-                    self._report(path, name, "has been replaced by what a checkpoint cannot hold")
+                has_code = (callable(was) and value is not was) or any(map(callable, encoder.given.values()))
+                if has_code or frames.is_frame(was):
+                    self._report(path, name, "has become what a checkpoint cannot hold")
             except values.TooLarge:
                 dropped.add(name)
                 if not (is_cache and CACHE_NAME.search(name)):
@@ -311,6 +349,17 @@ class TrackedState:
         kept = {name: found[name] for name in sorted(found) if name not in left_out}
         return kept | aliases_among(owner.attributes, kept, changed)
 
+    def _is_made_again(self, path: str, thing: Any, name: str, value: Any, was: Any) -> bool:
+        """Functions that `on_train_begin` has made, and those made on first use, which may be hooks."""
+        note = self._at_openings.get(path, {}).get(name)
+        if isinstance(note, str) and (
+            note == _MAKES_CLOSURES + closures_in(value) or (path, name) in self._not_made_yet
+        ):
+            return True
+        is_new = isinstance(value, FUNCTIONS) and not callable(was)
+        is_lazy = is_new and any(name in each.bound for each in roles_in(thing.__class__).guards)
+        return is_lazy or (is_new and isinstance(thing, functools.partial))
+
     def _is_unread(self, path: str, thing: Any, name: str, roles: Roles) -> bool:
         if path.startswith(CALLBACK):
             return name in roles.logs
@@ -321,7 +370,7 @@ class TrackedState:
         """Whether a new process has an object of that class at `path`, which is as good as `value`."""
         is_there = path in self._initial and path in owners and owners[path].thing is value
         is_alike = type(self._first_objects.get(path)) is type(value)
-        return is_there and is_alike and not isinstance(value, (*_FUNCTIONS, paddle.nn.Sequential))
+        return is_there and is_alike and not isinstance(value, (*FUNCTIONS, paddle.nn.Sequential))
 
     def _can_remake(self, thing: Any) -> bool:
         """A plain object that training has made. One that holds a path may have made a file there."""

@@ -63,6 +63,17 @@ def items_by_place(value: Any, place: tuple = ()) -> dict[tuple, Any]:
     return found
 
 
+def mutable_parts(value: Any, depth: int = 3) -> list[Any]:
+    """What can change in place within lists, tuples and dicts, in an order that every process finds."""
+    found: list[Any] = []
+    if depth and isinstance(value, list | tuple | dict):
+        is_flat = isinstance(value, list) and len(value) > 8 and type(value[0]) is type(value[-1]) in SCALARS
+        for each in () if is_flat else dict.values(value) if isinstance(value, dict) else value:
+            if type(each) not in SCALARS:
+                found += [each] * isinstance(each, MUTABLE) + mutable_parts(each, depth - 1)
+    return found
+
+
 def restarted_clock(reading: Any) -> dict[str, Any]:
     """Is decoded as a new reading of the same clock."""
     if isinstance(reading, datetime.datetime):
