@@ -69,6 +69,7 @@ class Settings:
     ) -> None:
         """`optimizer` has the settings of one that the arguments do not describe."""
         self._args, self._dataset, self._topology = args, train_dataset, topology
+        self._options: tuple[str, dict[str, Any]] = "", {}
         self.batch, self.source = batch, base_model.identify(model.model)
         self._is_constant = isinstance(scheduler, Schedule) and scheduler.shape == "constant"
         self.wsd = scheduler if type(scheduler) is Schedule and scheduler.shape == "wsd" else None
@@ -179,8 +180,13 @@ class Settings:
         working_folder = None
         with contextlib.suppress(OSError):
             working_folder = os.getcwd()
+        # The search for secrets would hold up every save.
+        if (
+            text := repr([getattr(self._args, each.name) for each in dataclasses.fields(TrainingArguments)])
+        ) != self._options[0]:
+            self._options = text, keys_of(self._args, *RECORDED)
         return {
-            "options": keys_of(self._args, *RECORDED),
+            "options": dict(self._options[1]),
             "working_folder": working_folder,
             "environment": self.environment(),
             "batch": self.batch,

@@ -64,7 +64,8 @@ def find_owners(
             attributes = {name: each for name, each in attributes.items() if name not in ignored[path]}
         children = {}
         if isinstance(thing, paddle.nn.Layer):
-            attributes |= _on_parameters(thing, stored_by_roots | _stored_by(thing.__class__))
+            if stored_by_roots or _stored_by(thing.__class__):
+                attributes |= _on_parameters(thing, stored_by_roots | _stored_by(thing.__class__))
             for name, layer in thing._sub_layers.items():
                 children[place := f"{path}.{name}"] = layer
                 if is_first and first_paths.get(id(layer)) != place:
@@ -142,10 +143,11 @@ def _attributes_of(thing: Any, has_saved_weights: bool) -> dict[str, Any]:
         return {
             name: each for name, each in held.items() if not isinstance(each, (*values.SCALARS, types.FunctionType))
         }
-    found = values.attributes_of(thing)
     if not isinstance(thing, paddle.nn.Layer):
-        return found
-    names, takes_all = sorted(found.keys() - LAYER_INTERNALS), not is_library(type(thing))
+        return values.attributes_of(thing)
+    takes_all = not is_library(type(thing))
+    found = values.attributes_of(thing) if takes_all else vars(thing)
+    names = sorted(found.keys() - LAYER_INTERNALS)
     found = {name: found[name] for name in names if takes_all or type(found[name]) in (bool, int, float)}
     # PaddleNLP's own are tables and masks that follow from the config.
     unsaved = () if type(thing).__module__.startswith("paddlenlp.") else thing._non_persistable_buffer_names_set
@@ -156,7 +158,7 @@ def _attributes_of(thing: Any, has_saved_weights: bool) -> dict[str, Any]:
 
 
 def _on_parameters(layer: paddle.nn.Layer, names: frozenset[str]) -> dict[str, Any]:
-    held = ((key, vars(each)) for key, each in layer._parameters.items() if each is not None) if names else ()
+    held = ((key, vars(each)) for key, each in layer._parameters.items() if each is not None)
     return {f"{key}.{name}": own[name] for key, own in held for name in sorted(names.intersection(own))}
 
 
