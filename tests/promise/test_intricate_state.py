@@ -289,11 +289,13 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_it_comes_back(tmp_path, job):
     assert "is not saved" not in assert_exact(tmp_path, JOBS[job])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [functools.partial(replaced_code, step=6), own_optimizer], ids=["code", "optimizer"])
 def test_a_rollback_takes_it_back(tmp_path, job):
     def parts(poisoned):

@@ -181,9 +181,8 @@ class Settings:
         with contextlib.suppress(OSError):
             working_folder = os.getcwd()
         # The search for secrets would hold up every save.
-        if (
-            text := repr([getattr(self._args, each.name) for each in dataclasses.fields(TrainingArguments)])
-        ) != self._options[0]:
+        text = repr([getattr(self._args, each.name) for each in dataclasses.fields(TrainingArguments)])
+        if text != self._options[0]:
             self._options = text, keys_of(self._args, *RECORDED)
         return {
             "options": dict(self._options[1]),

@@ -276,10 +276,8 @@ class TrackedState:
         if not changed:
             return {}
         roles, found = roles_in(owner.thing.__class__), dict[str, tuple[bool, Any]]()
-        others = [
-            roles,
-            *(roles_in(each.__class__) for each in self._editors() if is_users_module(type(each).__module__)),
-        ]
+        editors = (each.__class__ for each in self._editors() if is_users_module(type(each).__module__))
+        others = [roles, *map(roles_in, editors)]
         handles, dropped, named, objects = set(), set(), set(), {}
         for name, value in changed.items():
             first, is_same = initial.get(name), name in initial and initial[name].value is value
