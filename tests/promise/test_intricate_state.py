@@ -14,11 +14,9 @@ import pytest
 from paddle import nn
 from paddle.vision import transforms
 
-from checkpoint.reader import Checkpoint
 from tests.promise.test_undeclared_state import Meter, Ramp, nudge
 from tests.support import plain
 from tests.support.plain import Net, Points, assert_exact
-from tests.support.runs import events_of
 from trainer import TrainerCallback
 
 
@@ -298,20 +296,7 @@ def test_it_comes_back(tmp_path, job):
 @pytest.mark.slow
 @pytest.mark.parametrize("job", [functools.partial(replaced_code, step=6), own_optimizer], ids=["code", "optimizer"])
 def test_a_rollback_takes_it_back(tmp_path, job):
-    def parts(poisoned):
-        data = Points(60)
-        if poisoned:
-            data.items[25] = data.items[25][0] * np.nan, data.items[25][1]
-        else:
-            del data.items[24:28]
-        return {**job(), "train_dataset": data}
-
-    options = {"dataloader_shuffle": False, "max_rollbacks": 1}
-    plain.run(tmp_path / "clean", lambda: parts(False), **options)
-    plain.run(tmp_path / "run", lambda: parts(True), **options)
-    assert [event["to_step"] for event in events_of(tmp_path / "run", "rollback")] == [4]
-    files = (Checkpoint(tmp_path / name / "checkpoint-12").manifest.files for name in ("clean", "run"))
-    assert len({each["model.safetensors"] for each in files}) == 1
+    plain.assert_rolls_back(tmp_path, job)
 
 
 def test_a_replacement_that_cannot_be_saved_is_named_once(tmp_path):

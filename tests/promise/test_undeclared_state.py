@@ -21,7 +21,6 @@ from paddle import nn
 from checkpoint.reader import Checkpoint
 from tests.support import plain
 from tests.support.plain import Net, Points, assert_exact
-from tests.support.runs import events_of
 from trainer import Trainer, TrainerCallback, TrainingArguments
 from trainer.data.collate import stack_samples
 
@@ -255,20 +254,7 @@ def test_what_is_worked_out_from_the_runs_length_follows_a_longer_run(tmp_path):
 
 
 def test_a_rollback_takes_it_back_too(tmp_path):
-    def parts(poisoned):
-        data = Points(60)
-        if poisoned:
-            data.items[25] = data.items[25][0] * np.nan, data.items[25][1]
-        else:
-            del data.items[24:28]
-        return {"model": Stateful(), "train_dataset": data, "criterion": Annealed()}
-
-    options = {"dataloader_shuffle": False, "max_rollbacks": 1}
-    plain.run(tmp_path / "clean", lambda: parts(False), **options)
-    plain.run(tmp_path / "run", lambda: parts(True), **options)
-    assert [event["to_step"] for event in events_of(tmp_path / "run", "rollback")] == [4]
-    files = (Checkpoint(tmp_path / name / "checkpoint-12").manifest.files for name in ("clean", "run"))
-    assert len({each["model.safetensors"] for each in files}) == 1
+    plain.assert_rolls_back(tmp_path, lambda: {"model": Stateful(), "criterion": Annealed()})
 
 
 def test_a_checkpoint_cannot_replace_a_method(tmp_path):

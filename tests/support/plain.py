@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
+from checkpoint.reader import Checkpoint
 from checkpoint.tools.compare import compare
 from tests.support import toy
 from tests.support.runs import KILLED, events_of, in_process
@@ -57,3 +58,22 @@ def assert_exact(tmp_path, parts, **options):
     assert [event["step"] for event in events_of(tmp_path / "run", "resume_verified")] == [7], log
     assert compare(tmp_path / "run/checkpoint-12", tmp_path / "straight/checkpoint-12") == []
     return log
+
+
+def assert_rolls_back(tmp_path, parts):
+    """After a NaN in step 7 and a rollback to step 4, the job ends with the weights of a run without that batch."""
+
+    def with_data(poisoned):
+        data = Points(60)
+        if poisoned:
+            data.items[25] = data.items[25][0] * np.nan, data.items[25][1]
+        else:
+            del data.items[24:28]
+        return {**parts(), "train_dataset": data}
+
+    options = {"dataloader_shuffle": False, "max_rollbacks": 1}
+    run(tmp_path / "clean", lambda: with_data(False), **options)
+    run(tmp_path / "run", lambda: with_data(True), **options)
+    assert [event["to_step"] for event in events_of(tmp_path / "run", "rollback")] == [4]
+    files = (Checkpoint(tmp_path / name / "checkpoint-12").manifest.files for name in ("clean", "run"))
+    assert len({each["model.safetensors"] for each in files}) == 1

@@ -5,7 +5,6 @@ import functools
 import inspect
 import io
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from trainer.state.roles import is_installed
+
 _NO_DATASETS = (str, bytes, list, tuple, set, Mapping, np.ndarray, paddle.Tensor, paddle.nn.Layer, io.IOBase, type)
 
 
@@ -36,7 +36,7 @@ def is_users(value: Any) -> bool:
     if is_ours or isinstance(value, paddle.nn.Layer):
         return False
     is_namespace = is_instance(value, "types.SimpleNamespace argparse.Namespace")
-    return is_namespace or hasattr(type(value), "__dataclass_fields__") or not _is_installed(type(value).__module__)
+    return is_namespace or hasattr(type(value), "__dataclass_fields__") or not is_installed(type(value).__module__)
 
 
 def is_dataset(value: Any) -> bool:
@@ -109,9 +109,3 @@ def epoch_listeners(dataset: Any) -> list[Any]:
 def _slots(kind: type) -> list[str]:
     members = (each for base in kind.__mro__ for each in vars(base).items())
     return [name for name, each in members if isinstance(each, types.MemberDescriptorType) and name[:2] != "__"]
-
-
-@functools.cache
-def _is_installed(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None)
-    return path.startswith(_LIBRARY_FOLDERS) if path else module.partition(".")[0] in sys.stdlib_module_names

@@ -116,7 +116,7 @@ class Encoder:
             return {KIND: "shared", "value": self._encode(shared, place)}
         if known := self.references.name_of(id(value)):
             return self.named("reference", known)
-        if kind in (types.FunctionType, types.MethodType, functools.partial):
+        if kind in values.FUNCTIONS:
             return self._function(value, place)
         return self._object(value, place)
 

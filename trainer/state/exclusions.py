@@ -16,7 +16,6 @@ from trainer.state import values
 from trainer.state.roles import Guard, Roles
 
 CACHE_NAME = re.compile(r"(^|_)(cache[ds]?|memo)(_|$)", re.IGNORECASE)
-FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 def is_path(value: Any) -> bool:

@@ -34,7 +34,7 @@ class Initial:
         has_parts = isinstance(value, values.CONTAINERS + values.MUTABLE) or frames.is_frame(value) or can_remake(value)
         self._whole = signature(value) if has_parts else None
         self.parts = [] if self._whole is None else values.mutable_parts(value)
-        self._sampled = signatures.sampled(value)
+        self._sampled = signatures.sampled(value) if self._whole is None else None
         self._length = len(value) if isinstance(value, values.CONTAINERS) else None
         # To put it back, if it is small; or for a long list its items, so that a shuffle can be saved as an order.
         self.copy: Any = _MISSING

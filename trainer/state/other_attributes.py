@@ -34,7 +34,7 @@ class OtherAttributes:
         self._owners, self._parameters, self._everything = owners, parameters, everything
         self._references = References(lambda: parameters)
         if "others" not in memory:
-            is_foreign = self._foreign_test()
+            is_foreign = values.address_test(self._parameters.values)
             signature = functools.partial(_signature, is_foreign)
             memory["others"] = {
                 path: Initial(value, signature, is_foreign, self._references, _can_remake)
@@ -46,7 +46,7 @@ class OtherAttributes:
 
     def state_dict(self) -> dict[str, tuple[bool, Any]]:
         """For each: whether it is still the same object, and a copy of its value."""
-        found, is_foreign = {}, self._foreign_test()
+        found, is_foreign = {}, values.address_test(self._parameters.values)
         for path, (owner, name, value) in self._attributes().items():
             first = self._initial.get(path)
             if is_numeric(value) and (first is None or path in self._numeric):
@@ -89,12 +89,6 @@ class OtherAttributes:
             for name in _names_of_user(owner.__class__)
             if name in vars(owner)
         }
-
-    def _foreign_test(self) -> Callable[[int], bool]:
-        addresses = functools.cache(
-            lambda: {each.data_ptr() for each in self._parameters.values() if values.is_dense_tensor(each)}
-        )
-        return lambda address: address in addresses()
 
 
 def is_numeric(value: Any) -> bool:

@@ -18,7 +18,6 @@ from trainer.state.bytecode import any_calls
 from trainer.state.encoder import MOST_BYTES, Encoder
 from trainer.state.exclusions import (
     CACHE_NAME,
-    FUNCTIONS,
     closures_in,
     filled_with,
     guards_of,
@@ -106,7 +105,7 @@ class TrackedState:
             firsts = {path: each for path, each in self._walk().entered.items() if path.partition(".")[0] in new}
             self._first_objects |= firsts
             self._first_paths |= {id(each): path for path, each in firsts.items()}
-            is_foreign, references = self._foreign_test(), self._references()
+            is_foreign, references = values.address_test(self._saved_elsewhere), self._references()
             for path, owner in self._walk().owners.items():
                 if path in firsts:
                     self._initial[path] = {}
@@ -218,7 +217,8 @@ class TrackedState:
         return {**state, "attributes": kept}
 
     def _all_changes(self, owners: Mapping[str, Owner]) -> dict[str, dict[str, tuple[bool, Any]]]:
-        found, saved_whole, is_foreign, references = {}, set[int](), self._foreign_test(), self._references()
+        found, saved_whole = {}, set[int]()
+        is_foreign, references = values.address_test(self._saved_elsewhere), self._references()
         for path, owner in owners.items():
             if id(owner.thing) not in saved_whole:
                 found[path] = self._changes(path, owners, is_foreign, references, saved_whole)
@@ -226,13 +226,6 @@ class TrackedState:
 
     def _walk(self) -> Found:
         return find_owners(self._roots(), self._saved_elsewhere(), self._ignored, self._holds_data, self._first_paths)
-
-    def _foreign_test(self) -> Callable[[int], bool]:
-        """Says of an address whether a tensor that is saved elsewhere lies there now."""
-        addresses = functools.cache(
-            lambda: {each.data_ptr() for each in self._saved_elsewhere() if values.is_dense_tensor(each)}
-        )
-        return lambda address: address in addresses()
 
     def _references(self) -> References:
         return References(lambda: {**self._first_objects, **self._by_name()})
@@ -354,7 +347,7 @@ class TrackedState:
             note == _MAKES_CLOSURES + closures_in(value) or (path, name) in self._not_made_yet
         ):
             return True
-        is_new = isinstance(value, FUNCTIONS) and not callable(was)
+        is_new = isinstance(value, values.FUNCTIONS) and not callable(was)
         is_lazy = is_new and any(name in each.bound for each in roles_in(thing.__class__).guards)
         return is_lazy or (is_new and isinstance(thing, functools.partial))
 
@@ -368,7 +361,7 @@ class TrackedState:
         """Whether a new process has an object of that class at `path`, which is as good as `value`."""
         is_there = path in self._initial and path in owners and owners[path].thing is value
         is_alike = type(self._first_objects.get(path)) is type(value)
-        return is_there and is_alike and not isinstance(value, (*FUNCTIONS, paddle.nn.Sequential))
+        return is_there and is_alike and not isinstance(value, (*values.FUNCTIONS, paddle.nn.Sequential))
 
     def _can_remake(self, thing: Any) -> bool:
         """A plain object that training has made. One that holds a path may have made a file there."""

@@ -8,6 +8,7 @@ import functools
 import itertools
 import random
 import types
+from collections.abc import Callable, Iterable
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
@@ -17,6 +18,7 @@ import paddle
 SCALARS = (bool, int, float, str, bytes, type(None))
 CONTAINERS = (list, tuple, set, frozenset, collections.deque, dict)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, itertools.count)
+FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 # What can change in place, so that it matters who else holds it.
 MUTABLE = (list, set, collections.deque, dict, np.ndarray, paddle.Tensor, *GENERATORS)
 KIND = "__kind__"
@@ -105,3 +107,9 @@ def shared_memory(value: Any) -> np.ndarray | None:
 
 def is_dense_tensor(value: Any) -> bool:
     return isinstance(value, paddle.Tensor) and value.is_dense() and value._is_initialized()
+
+
+def address_test(things: Callable[[], Iterable[Any]]) -> Callable[[int], bool]:
+    """Says of an address whether a tensor among `things` lies there. They are listed at the first question."""
+    addresses = functools.cache(lambda: {each.data_ptr() for each in things() if is_dense_tensor(each)})
+    return lambda address: address in addresses()
